@@ -1,0 +1,81 @@
+"""The `onyx` command. Each subcommand is a module here, imported only when it is the one called."""
+
+import os
+import sys
+from importlib import import_module
+
+COMMANDS = {
+    "run": "run a program",
+    "resume": "carry on a stopped run",
+    "retry": "run today's source, keeping the finished work that is still valid",
+    "runs": "list or prune runs",
+    "trace": "show what a run did, and why it failed",
+    "notify": "send a message to a run or one of its agents",
+    "pause": "hold a run",
+    "cancel": "end a run, after its finally blocks",
+    "answer": "answer a run's question",
+    "state": "read and change lasting state",
+    "programs": "list the programs that can be run",
+    "check": "find mistakes in programs without running them",
+    "new": "write a starter program and its test",
+    "chat": "talk to the main agent",
+    "repl": "script agents live",
+    "mcp": "serve Onyx to another agent",
+    "ui": "open the web page",
+    "models": "list models with their prices",
+    "login": "sign in with a subscription",
+    "logout": "forget a subscription",
+    "doctor": "say what is set up and what is not",
+    "kb": "add to and search the knowledge base",
+    "memory": "read and change what agents remember",
+    "skills": "list, add and update skills",
+    "learn": "run and review the learning passes",
+    "worker": "take runs from a shared Postgres store",
+    "store": "copy runs and state to another store",
+}
+
+
+def main() -> int:
+    name, *words = sys.argv[1:] or ["--help"]
+    if name == "--version":
+        from importlib.metadata import version
+
+        print("onyx", version("onyx-vm"))
+        return 0
+    if name not in COMMANDS:
+        return _usage(name)
+    try:
+        return _dispatch(name, words)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+
+
+def _dispatch(name: str, words: list[str]) -> int:
+    import argparse
+
+    from harness.errors import HarnessError
+    from onyx_vm.cli.output import say
+
+    command = import_module(f"{__name__}.{name}")
+    parser = argparse.ArgumentParser(prog=f"onyx {name}", description=command.__doc__)
+    command.configure(parser)
+    try:
+        status: int = command.main(parser.parse_args(words))
+    except HarnessError as error:
+        say(f"onyx {name}: {error}")
+        return 2
+    return status
+
+
+def _usage(asked: str) -> int:
+    commands = "\n".join(f"  {name:<9} {purpose}" for name, purpose in COMMANDS.items())
+    text = f"usage: onyx COMMAND [--help]\n       onyx --version\n\n{commands}"
+    if asked in ("-h", "--help", "help"):
+        print(text)
+        return 0
+    print(f"onyx: there is no command {asked!r}.\n{text}", file=sys.stderr)
+    return 2

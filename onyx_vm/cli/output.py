@@ -1,0 +1,30 @@
+"""Printing for every command: results on standard output, and nothing a terminal would obey."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+
+import msgspec
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def plain(text: str) -> str:
+    """Show control characters as escapes, so that text from a model or a tool stays text."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def say(text: str) -> None:
+    """Progress and errors go to standard error."""
+    print(plain(text), file=sys.stderr, flush=True)
+
+
+def print_json(value: object, *, indent: int = 0) -> None:
+    text = msgspec.json.format(msgspec.json.encode(value, enc_hook=str), indent=indent).decode()
+    print(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    cells = [header, *([" ".join(plain(str(cell)).split()) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
