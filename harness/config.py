@@ -15,6 +15,7 @@ MAX_CONFIG_BYTES = 1_000_000
 
 T = TypeVar("T")
 Positive = Annotated[int, Meta(gt=0)]
+Api = Literal["openai-chat", "openai-responses", "anthropic"]
 
 
 def onyx_home() -> Path:
@@ -22,9 +23,14 @@ def onyx_home() -> Path:
 
 
 class ProviderSettings(Struct, forbid_unknown_fields=True):
-    api: Literal["openai-chat", "openai-responses", "anthropic"] | None = None
+    api: Api | None = None
     base_url: str | None = None
     api_key_env: str | None = None
+    timeout: Annotated[float, Meta(gt=0, le=86_400)] | None = None
+    """Seconds of silence after which a stream counts as stalled."""
+    output_limit_field: Literal["max_tokens", "max_completion_tokens"] | None = None
+    client_id: str | None = None
+    auth_url: str | None = None
 
 
 class ModelSettings(Struct, forbid_unknown_fields=True):
@@ -36,6 +42,14 @@ class ModelSettings(Struct, forbid_unknown_fields=True):
     cache_write_price: Decimal | None = None
     context: Positive | None = None
     max_output: Positive | None = None
+
+    def __post_init__(self) -> None:
+        prices = (self.input_price, self.output_price, self.cache_read_price, self.cache_write_price)
+        given = [price for price in prices if price is not None]
+        if not all(price.is_finite() and price >= 0 for price in given):
+            raise ValueError("a price must be a number of dollars, zero or more")
+        if given and None in prices[:2]:
+            raise ValueError("a price needs both `input_price` and `output_price`")
 
 
 class Settings(Struct, forbid_unknown_fields=True):

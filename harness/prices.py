@@ -1,0 +1,88 @@
+"""What a model call cost, and the most it can cost."""
+
+from datetime import UTC, date, datetime, time
+from decimal import Decimal
+from typing import Self
+
+from msgspec import Struct
+
+from harness.messages import Usage
+
+MILLION = 1_000_000
+Dollars = Decimal | int | float | str
+
+
+class Rate(Struct, frozen=True, omit_defaults=True):
+    """Dollars for a million tokens, and when they apply."""
+
+    input: Decimal
+    output: Decimal
+    cache_read: Decimal
+    cache_write: Decimal
+    above: int = -1
+    """Applies to the whole of a call whose input is longer than this."""
+    since: date | None = None
+    hours: tuple[time, time] | None = None
+    """Start and end, in UTC. They may span midnight."""
+
+    def applies(self, input_tokens: int, now: datetime) -> bool:
+        if input_tokens <= self.above or (self.since and now.date() < self.since):
+            return False
+        if self.hours is None:
+            return True
+        start, end = self.hours
+        return start <= now.time() < end if start < end else not end <= now.time() < start
+
+
+class Price(Struct, frozen=True, omit_defaults=True):
+    """`Price()` is free, and `Price(fee=…)` a flat fee for each call."""
+
+    rates: tuple[Rate, ...] = ()
+    """The last that applies counts, else the first."""
+    fee: Decimal = Decimal(0)
+
+    @classmethod
+    def of(
+        cls,
+        input: Dollars,
+        output: Dollars,
+        cache_read: Dollars | None = None,
+        cache_write: Dollars | None = None,
+    ) -> Self:
+        """One rate, in dollars for a million tokens. Cached tokens cost as input unless given."""
+        rates = (input if rate is None else rate for rate in (input, output, cache_read, cache_write))
+        fresh, written, read, stored = (Decimal(str(rate)) for rate in rates)
+        return cls((Rate(fresh, written, read, stored),))
+
+    def rate(self, input_tokens: int = 0, now: datetime | None = None) -> Rate:
+        if len(self.rates) > 1:
+            now = now or datetime.now(UTC)
+            for rate in reversed(self.rates):
+                if rate.applies(input_tokens, now):
+                    return rate
+        return self.rates[0] if self.rates else _NOTHING
+
+    def cost(self, usage: Usage, now: datetime | None = None) -> Decimal:
+        if usage == _REJECTED:
+            return Decimal(0)
+        rate = self.rate(usage.input, now)
+        fresh = max(usage.input - usage.cache_read - usage.cache_write, 0)
+        cached = usage.cache_read * rate.cache_read + usage.cache_write * rate.cache_write
+        return self.fee + (fresh * rate.input + cached + usage.output * rate.output) / MILLION
+
+    def ceiling(self, input_tokens: int, output_tokens: int) -> Decimal:
+        """No call within these counts costs more, at any hour and whatever the cache does."""
+        totals = (
+            input_tokens * max(rate.input, rate.cache_read, rate.cache_write) + output_tokens * rate.output
+            for rate in self.rates
+            if input_tokens > rate.above
+        )
+        return self.fee + max(totals, default=Decimal(0)) / MILLION
+
+    @property
+    def free(self) -> bool:
+        return not self.ceiling(10 * MILLION, MILLION)
+
+
+_NOTHING = Rate(Decimal(0), Decimal(0), Decimal(0), Decimal(0))
+_REJECTED = Usage()

@@ -1,0 +1,106 @@
+"""What the loop knows of a model. Everything particular to a vendor stays behind these names."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+from harness.config import Api
+from harness.events import TextDelta
+from harness.messages import Assistant, Message
+from harness.prices import Price
+
+if TYPE_CHECKING:
+    from harness.providers.history import EncodedHistory
+    from harness.tools.base import Tool
+
+
+@dataclass
+class Conversation:
+    """Ties one agent's requests together: `id` is the vendor's cache key."""
+
+    id: str = field(default_factory=lambda: os.urandom(16).hex())
+    encoded: EncodedHistory | None = field(default=None, init=False, repr=False, compare=False)
+
+
+@dataclass
+class Request:
+    system: str
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    max_output: int = 16_000
+    effort: str | None = None
+    schema: dict[str, Any] | None = None
+    """Constrains the reply where the server can. Not all can, so the prompt should show it too."""
+    conversation: Conversation = field(default_factory=Conversation)
+
+
+class Provider(Protocol):
+    def stream(self, request: Request) -> AsyncGenerator[TextDelta | Assistant, None]:
+        """One attempt. The whole reply comes last, or ProviderError is raised."""
+
+    async def complete(self, request: Request) -> Assistant:
+        *_, reply = [event async for event in self.stream(request)]
+        assert isinstance(reply, Assistant)
+        return reply
+
+    async def validate_auth(self) -> None:
+        """Raise ProviderError if the server cannot be reached or refuses the key. Costs nothing."""
+
+
+class Throttle:
+    """Holds all of a provider's callers after a rate limit, then lets them through ever faster."""
+
+    FIRST_GAP, WIDEST_GAP, NO_GAP, SPEED_UP = 0.1, 2.0, 0.001, 0.95
+
+    def __init__(self) -> None:
+        self._held_until = 0.0
+        self._next_turn = 0.0
+        self._gap = 0.0
+        self._queue = asyncio.Lock()
+
+    def slow(self, seconds: float) -> None:
+        now = time.monotonic()
+        if now >= self._held_until:  # Requests that were refused together count once.
+            self._gap = min(max(self._gap * 2, self.FIRST_GAP), self.WIDEST_GAP)
+        self._held_until = max(self._held_until, now + seconds)
+
+    async def wait(self) -> None:
+        if not self._gap:
+            return
+        async with self._queue:
+            while (delay := max(self._held_until, self._next_turn) - time.monotonic()) > 0:
+                await asyncio.sleep(delay)
+            self._next_turn = time.monotonic() + self._gap
+            self._gap = self._gap * self.SPEED_UP if self._gap > self.NO_GAP else 0.0
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where a model is served, for callers that speak to it themselves."""
+
+    api: Api
+    base_url: str
+    key: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    """`provider/model`"""
+    provider: Provider
+    context: int = 128_000
+    max_output: int = 32_000
+    price: Price = field(default_factory=Price)
+    throttle: Throttle = field(default_factory=Throttle)
+    endpoint: Endpoint | None = None
+    """None for a model that runs in this process."""
+
+    @property
+    def id(self) -> str:
+        """The name its server knows it by."""
+        return self.name.partition("/")[2]
