@@ -1,6 +1,7 @@
 """A tool is a name, a description, a schema and a function. `@tool` makes one of a typed function."""
 
 import asyncio
+import copy
 import functools
 import inspect
 import typing
@@ -100,9 +101,11 @@ def _shape(fn: Callable[..., Any]) -> type[msgspec.Struct]:
             raise ConfigError(
                 f"The tool {fn.__name__} cannot take `{parameter}`: give each parameter a name."
             )
-        default = msgspec.NODEFAULT if parameter.default is parameter.empty else parameter.default
-        if isinstance(default, list | dict | set):
-            default = msgspec.field(default_factory=default.copy)
+        default = parameter.default
+        if default is parameter.empty:
+            default = msgspec.NODEFAULT
+        elif not isinstance(default, str | int | float | None):
+            default = msgspec.field(default_factory=functools.partial(copy.copy, default))
         fields.append((name, hints.get(name, Any), default))
     return msgspec.defstruct("_Arguments", fields, kw_only=True, forbid_unknown_fields=True)
 
