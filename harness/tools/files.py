@@ -1,0 +1,198 @@
+"""read_file, write_file and edit_file, and the plain blocking functions that programs use."""
+
+import codecs
+import fnmatch
+import itertools
+import os
+import re
+from pathlib import PurePosixPath
+from typing import Annotated, BinaryIO
+
+from msgspec import Meta
+
+from harness.confinement.workspace import Workspace
+from harness.errors import ToolError
+from harness.messages import Image
+from harness.tools import edit
+from harness.tools.access import MAX_FILE_BYTES, explained, locate
+from harness.tools.base import Tool, ToolOutput, tool
+
+PAGE_BYTES = 50_000
+MAX_SKIPPED_BYTES = 2_000_000_000
+MAX_IMAGE_BYTES = 3_750_000  # 5 MB in base64, the lowest limit among the vendors.
+MAX_FOUND = 1_000_000
+
+_HEAD_BYTES = 8192
+_IMAGE_SIGNATURES = {
+    "image/png": rb"\x89PNG\r\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"(?s)RIFF....WEBP",
+}
+
+Offset = Annotated[int, Meta(ge=0, description="The first line to show, counted from 1.")]
+Limit = Annotated[int, Meta(ge=1, description="The most lines to show.")]
+
+
+def file_tools(workspace: Workspace) -> list[Tool]:
+    @tool(read_only=True)
+    def read_file(path: str, offset: Offset = 1, limit: Limit = 2000) -> str | ToolOutput:
+        """Read a page of a text file, each line after its number and a tab, or look at an image."""
+        with locate(workspace, path) as place, place.open() as file:
+            head = file.read(_HEAD_BYTES)
+            if kind := image_type(head):
+                return ToolOutput(f"{path} ({kind})", (Image(kind, place.read(MAX_IMAGE_BYTES)),))
+            _refuse_binary(path, head)
+            file.seek(len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0)
+            return _page(file, max(offset, 1), limit) if head else "[The file is empty.]"
+
+    @tool
+    def write_file(path: str, content: str) -> str:
+        """Create a file, with any missing folders, or replace all of its content."""
+        write_text(workspace, path, content)
+        return f"Wrote {len(content):,} characters to {path}."
+
+    @tool
+    def edit_file(path: str, old: str, new: str, replace_all: bool = False) -> str:
+        """Replace `old` with `new` in a file. Copy `old` exactly, without line numbers.
+
+        It must match exactly once, unless replace_all is set.
+        """
+        with locate(workspace, path, write=True) as place:
+            content = place.read()
+            _refuse_binary(path, content[:_HEAD_BYTES])
+            content, count = edit.replace(content, old, new, everywhere=replace_all)
+            place.replace(content)
+        return f"Replaced {count} {'match' if count == 1 else 'matches'} in {path}."
+
+    return [read_file, write_file, edit_file]
+
+
+def read_text(workspace: Workspace, path: str) -> str:
+    """The file exactly as it is: a BOM and CRLF endings stay."""
+    with locate(workspace, path) as place:
+        content = place.read()
+    try:
+        return content.decode()
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ToolError(f"{path} is not UTF-8 text (see line {line}). Save it as UTF-8.") from None
+
+
+def read_image(workspace: Workspace, path: str) -> Image:
+    with locate(workspace, path) as place:
+        content = place.read(MAX_IMAGE_BYTES)
+    if kind := image_type(content):
+        return Image(kind, content)
+    raise ToolError(f"{path} is not a PNG, JPEG, GIF or WebP image.")
+
+
+def write_text(workspace: Workspace, path: str, text: str) -> None:
+    content = _encode(path, text)
+    with locate(workspace, path, write=True, create=True) as place:
+        place.replace(content)
+
+
+def append_text(workspace: Workspace, path: str, text: str) -> None:
+    content = _encode(path, text)
+    with locate(workspace, path, write=True, create=True) as place, place.open("ab") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def find(workspace: Workspace, pattern: str) -> list[str]:
+    """The files that match, sorted, or the folders if the pattern ends in a slash.
+
+    As in a shell, .gitignore plays no part, and a wildcard does not match a leading dot.
+    """
+    folder, rest = split_pattern(pattern)
+    parts = PurePosixPath(rest + "/*" if rest.endswith("**") else rest).parts
+    if ".." in parts:
+        raise ToolError(f"Cannot match {pattern!r}: `..` may only come before the first wildcard.")
+    dotted = [part for part in parts if part.startswith(".")]
+    found = []
+    with explained(f"match {pattern!r}"):
+        base = workspace.resolve(folder or ".")
+        for path in base.glob("/".join(parts)):
+            relative = path.relative_to(base)
+            hidden = (part for part in relative.parts if part.startswith("."))
+            if (
+                relative.parts
+                and all(any(fnmatch.fnmatchcase(part, dot) for dot in dotted) for part in hidden)
+                and (path.is_dir() if pattern.endswith("/") else path.is_file())
+                and _is_readable(workspace, str(path))
+            ):
+                found.append(str(folder / relative))
+            if len(found) > MAX_FOUND:
+                raise ValueError(f"over {MAX_FOUND:,} files match")
+    return sorted(found)
+
+
+def split_pattern(pattern: str) -> tuple[str, str]:
+    """The leading folders that hold no wildcard, with their last slash, and the rest."""
+    literal = re.split(r"[*?\[{]", pattern.rstrip("/"), maxsplit=1)[0]
+    cut = literal.rfind("/") + 1
+    return pattern[:cut], pattern[cut:]
+
+
+def image_type(content: bytes) -> str | None:
+    return next((kind for kind, start in _IMAGE_SIGNATURES.items() if re.match(start, content)), None)
+
+
+def _is_readable(workspace: Workspace, path: str) -> bool:
+    """Only a link can lead out of a folder that may be read."""
+    try:
+        workspace.resolve(path)
+    except ToolError:
+        return False
+    return True
+
+
+def _encode(path: str, text: str) -> bytes:
+    with explained(f"write {path}"):
+        content = text.encode()
+        if len(content) > MAX_FILE_BYTES:
+            raise ValueError(f"the text is over the limit of {MAX_FILE_BYTES:,} bytes")
+        return content
+
+
+def _refuse_binary(path: str, head: bytes) -> None:
+    if b"\0" in head:
+        raise ToolError(f"{path} is binary or UTF-16, not UTF-8 text. Use a command on it, such as iconv.")
+
+
+def _page(file: BinaryIO, offset: int, limit: int) -> str:
+    passed = _skip_lines(file, offset - 1)
+    shown: list[str] = []
+    room = PAGE_BYTES
+    for number in itertools.count(offset):
+        line = file.readline(PAGE_BYTES + 1)
+        if not line:
+            break
+        if len(shown) == limit or (shown and len(line) > room):
+            shown.append(f"[More follows. Continue with offset={number}.]")
+            break
+        text = line[:PAGE_BYTES].decode(errors="replace").removesuffix("\n").removesuffix("\r")
+        shown.append(f"{number}\t{text}")
+        room -= len(line) + len(str(number))
+        if len(line) > PAGE_BYTES:
+            shown.append(f"[Cut at {PAGE_BYTES:,} bytes. Any further lines start at offset={number + 1}.]")
+            break
+    if not shown:
+        raise ToolError(f"offset={offset} is past the end of the file, which has {passed:,} line breaks.")
+    return "\n".join(shown)
+
+
+def _skip_lines(file: BinaryIO, count: int) -> int:
+    """Move past `count` line breaks, a block at a time. Returns how many there were."""
+    passed = 0
+    while passed < count and (block := file.read(1 << 18)):
+        breaks = block.count(b"\n")
+        if passed + breaks >= count:
+            file.seek(-len(block.split(b"\n", count - passed)[-1]), os.SEEK_CUR)
+            return count
+        passed += breaks
+        if file.tell() > MAX_SKIPPED_BYTES:
+            raise ValueError(f"that line is over {MAX_SKIPPED_BYTES:,} bytes in; use a command such as tail")
+    return passed

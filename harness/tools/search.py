@@ -1,0 +1,156 @@
+"""grep and glob: ripgrep in the sandbox, so that no pattern can stall the host or reach past the policy."""
+
+import functools
+import os
+import re
+import shlex
+import shutil
+import sysconfig
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta
+
+from harness.confinement.workspace import Workspace
+from harness.errors import ToolError
+from harness.tools.access import explained
+from harness.tools.base import Tool, tool
+from harness.tools.files import PAGE_BYTES, split_pattern
+
+TIMEOUT_SECONDS = 120
+MAX_COLUMNS = 400
+MAX_PATTERN = 10_000
+# More than is shown is fetched, so that the same search shows the same, sorted lines.
+MAX_FETCHED_LINES = 10_000
+
+_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+
+Glob = Annotated[
+    str,
+    Meta(
+        max_length=MAX_PATTERN,
+        description="Such as `*.py` (no slash: at any depth), `src/**/*.{ts,tsx}`, or `./*` (the top only).",
+    ),
+]
+Limit = Annotated[int, Meta(ge=1, le=MAX_FETCHED_LINES, description="The most lines to return.")]
+Regex = Annotated[str, Meta(max_length=MAX_PATTERN, description="A ripgrep regular expression.")]
+Context = Annotated[int, Meta(ge=0, le=100, description="Lines to show around each match.")]
+
+
+def search_tools(workspace: Workspace) -> list[Tool]:
+    @tool(read_only=True)
+    async def grep(
+        pattern: Regex,
+        path: str = ".",
+        glob: Glob = "",
+        ignore_case: bool = False,
+        context: Context = 0,
+        files_only: bool = False,
+        limit: Limit = 200,
+    ) -> str:
+        """Search a file or folder for lines that match, as `path:line:text`. Skips what .gitignore names."""
+        target, files = _scope(workspace, path, glob)
+        search = _ripgrep(
+            "--files-with-matches" if files_only else "--null",
+            "--ignore-case" if ignore_case else "--case-sensitive",
+            *("--line-number", "--with-filename", "--no-context-separator", "--crlf"),
+            *(f"--context={context}", f"--max-columns={MAX_COLUMNS}", "--max-columns-preview"),
+            f"--regexp={pattern}",
+        )
+        # /dev/null keeps ripgrep from searching the current folder when no file is listed.
+        command = f"{files} | xargs -0 {search} -- /dev/null" if files else f"{search} {_walk(target)}"
+        return await _results(workspace, command, limit) or "No line matches."
+
+    @tool(read_only=True)
+    async def glob(pattern: Glob, path: str = ".", limit: Limit = 500) -> str:
+        """List the files under a folder whose path matches. Skips what .gitignore names."""
+        _, files = _scope(workspace, path, pattern or "*")
+        if not files:
+            raise ToolError(f"{path} is a file. `path` is the folder to look in.")
+        return await _results(workspace, f"{files} | tr '\\0' '\\n'", limit) or "No file matches."
+
+    return [grep, glob]
+
+
+def _scope(workspace: Workspace, path: str, glob: str) -> tuple[Path, str | None]:
+    """What to search and, for a folder and a glob, a command that lists the files, each ended by NUL.
+
+    ripgrep's own --glob would override .gitignore, so a second ripgrep filters the list.
+    """
+    with explained(f"search {path}"):
+        if glob and workspace.resolve(path).is_file():
+            glob = ""
+        folder, rest = split_pattern(glob)
+        path = os.path.join(path, folder) if folder else path
+        target = workspace.resolve(path)
+        if not (target.is_dir() or target.is_file()):
+            raise ToolError(f"Cannot search {path}: there is no such folder or regular file.")
+    if not glob:
+        return target, None
+    start = "^" + re.escape(os.path.join(target, ""))
+    expression = start + _translate(rest if "/" in glob else f"**/{rest}") + "$"
+    listing = _ripgrep("--files", "--null")
+    return target, f"{listing} {_walk(target)} | {_ripgrep('--null-data', f'--regexp={expression}')}"
+
+
+def _translate(glob: str) -> str:
+    def token(match: re.Match[str]) -> str:
+        text = match[0]
+        if len(text) > 1 and text[0] == "{":
+            return f"(?:{'|'.join(map(_translate, text[1:-1].split(',')))})"
+        if len(text) > 1 and text[0] == "[":
+            return re.sub(r"^\[!", "[^", text)
+        return _WILDCARDS.get(text) or re.escape(text[-1])
+
+    glob = glob + "**" if glob.endswith("/") or not glob else glob
+    return re.sub(r"\*\*/?|\{[^{}]*\}|\[[^\[\]]+\]|\\?.", token, glob)
+
+
+def _walk(target: Path) -> str:
+    options = ["--hidden", "--glob=!.git", "--no-ignore-messages"]
+    # Inside a repository this option would bring in the .gitignore files above it.
+    if not any((folder / ".git").exists() for folder in (target, *target.parents)):
+        options.append("--no-require-git")
+    return shlex.join([*options, "--", str(target)])
+
+
+def _ripgrep(*options: str) -> str:
+    return shlex.join([str(_program()), "--no-config", *options])
+
+
+@functools.cache
+def _program() -> Path:
+    """The one that is installed with Onyx, whose folder is often not on PATH."""
+    found = shutil.which("rg", path=sysconfig.get_path("scripts")) or shutil.which("rg")
+    if not found:
+        raise ToolError("ripgrep (rg) is missing. The user must install it; until then, use a command.")
+    return Path(found).resolve()
+
+
+async def _results(workspace: Workspace, command: str, limit: int) -> str:
+    if "\0" in command:
+        raise ToolError("A pattern cannot hold a NUL character.")
+    reader = workspace.narrow(read_only=True, net=False).reading(_program())
+    done = await reader.run(
+        ["/bin/sh", "-c", f"{command} | head -n {MAX_FETCHED_LINES + 1}"], timeout=TIMEOUT_SECONDS
+    )
+    if done.timed_out:
+        raise ToolError(f"The search took over {TIMEOUT_SECONDS} seconds. Narrow it with `path`.")
+    here = os.path.join(workspace.cwd, "")
+    lines = [line.removeprefix(here).removesuffix("\r") for line in done.stdout.split("\n") if line]
+    problems = done.stderr.strip()[:1000]
+    if problems and not lines:
+        raise ToolError(f"The search found nothing, and reported:\n{problems}")
+    lines.sort(key=lambda line: line.partition("\0")[0])
+    shown: list[str] = []
+    room = PAGE_BYTES
+    for line in lines[:limit]:
+        if (room := room - len(line) - 1) < 0:
+            break
+        shown.append(line.replace("\0", ":", 1))
+    if len(shown) < len(lines):
+        total = f"over {MAX_FETCHED_LINES:,}" if len(lines) > MAX_FETCHED_LINES else f"{len(lines):,}"
+        shown.append(f"[Showing {len(shown):,} of {total} lines. Narrow the search, or raise `limit`.]")
+    elif problems:
+        shown.append(f"[Not everything could be searched: {problems}]")
+    return "\n".join(shown)
