@@ -80,3 +80,8 @@ class Summary(Struct, frozen=True, tag_field="role", tag="summary"):
 
 Message = User | Assistant | ToolResult
 Entry = Message | Summary
+
+
+def storable(text: str) -> str:
+    """JSON encoders refuse lone surrogates, and Postgres refuses NUL."""
+    return text.encode(errors="replace").decode().replace("\0", "\ufffd")
