@@ -28,7 +28,6 @@ class ProviderSettings(Struct, forbid_unknown_fields=True):
     api_key_env: str | None = None
     timeout: Annotated[float, Meta(gt=0, le=86_400)] | None = None
     """Seconds of silence after which a stream counts as stalled."""
-    output_limit_field: Literal["max_tokens", "max_completion_tokens"] | None = None
     client_id: str | None = None
     auth_url: str | None = None
 

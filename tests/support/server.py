@@ -20,9 +20,9 @@ A request (`Seen`) looks the same on every API:
     .messages [(role, text)]  .text (all of it)  .turn (replies so far)  .tools {name: schema}  .schema
     .max_output  .model  .api  .number (from 0)  .time  .path  .headers  .body (the JSON)  .raw
 
-The server keeps `.requests`, `.active`, `.peak` (requests at once), `.connections` and `.billed` (dollars, for
-every reply it began, cut ones too). Usage is a token for four bytes, and output never passes the request's
-limit. `server.wait_for(n)` blocks until n requests came. Pass `record=False` for long benchmarks.
+The server keeps `.requests`, `.active`, `.peak` (requests at once), `.connections` and `.billed` (dollars,
+for every reply it began, cut ones too). Usage is a token for four bytes, and output never passes the
+request's limit. `server.wait_for(n)` blocks until n requests came. Pass `record=False` for long benchmarks.
 """
 
 import asyncio
@@ -98,12 +98,12 @@ class ModelServer:
     def __enter__(self):
         self._loop = asyncio.new_event_loop()
         listen = self._loop.create_server(lambda: _Client(self), "127.0.0.1", 0, backlog=4096, ssl=self._ssl)
-        self._listener = self._loop.run_until_complete(listen)
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self._listener = asyncio.run_coroutine_threadsafe(listen, self._loop).result(60)
         self.port = self._listener.sockets[0].getsockname()[1]
         self.origin = f"{'https' if self._ssl else 'http'}://127.0.0.1:{self.port}"
         self.url = f"{self.origin}/v1"
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
         return self
 
     def __exit__(self, *_):
@@ -123,7 +123,7 @@ class ModelServer:
         await asyncio.gather(*tasks, asyncio.sleep(0), return_exceptions=True)
 
     def config(self, top="", *, context=128_000, max_output=16_000, models=("model",), provider=""):
-        """The text of a config.toml. `top` goes first (settings, then tables); `provider` adds to its table."""
+        """A config.toml. `top` goes first (settings, then tables); `provider` adds to its table."""
         text = f'model = "test/{models[0]}"\n{top}\n'
         text += f'[providers.test]\napi = "{self.api}"\nbase_url = "{self.url}"\n{provider}\n'
         for name in models:

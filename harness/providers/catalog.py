@@ -1,0 +1,217 @@
+"""From a model's name to a model that can be called, or to an error that says what to set up."""
+
+import os
+import sys
+from dataclasses import replace
+from decimal import Decimal
+from importlib import import_module
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+import msgspec
+
+from harness.config import ModelSettings, ProviderSettings, Settings, onyx_home
+from harness.errors import ConfigError
+from harness.prices import Price
+from harness.providers.base import Endpoint, Model
+from harness.providers.keys import EnvironmentKey, Key
+from harness.providers.vendors import VENDORS, Vendor, is_loopback, output_limit
+from harness.redaction import remember
+
+if TYPE_CHECKING:
+    from harness.providers.local import LocalProvider
+    from harness.providers.price_list import Listing
+    from harness.providers.remote import Server
+
+LOCAL = "local"
+TINY_MODEL = "local/HuggingFaceTB/SmolLM2-135M-Instruct"
+ROLES = ("fast", "deep")
+CACHE_WRITE_MARKUP = Decimal("1.25")
+
+
+class Models:
+    def __init__(self, settings: Settings, default: str | None = None) -> None:
+        self._settings = settings
+        self._default = default
+        self._models: dict[str | None, Model] = {}
+        self._servers: dict[str, Server] = {}
+        self._embedded: list[LocalProvider] = []
+        self.vendors = VENDORS | {
+            name: _configured(name, table) for name, table in settings.providers.items()
+        }
+        for variable in self.key_variables():
+            remember(os.environ.get(variable, "").strip())
+
+    def get(self, name: str | None = None) -> Model:
+        """`name` is "provider/model", a bare name, a role, or None for the default. Makes no request."""
+        if name not in self._models:
+            full_name = self.resolve(name)
+            self._models[name] = self._models[full_name] = self._models.get(full_name) or self._make(
+                full_name
+            )
+        return self._models[name]
+
+    def resolve(self, name: str | None = None) -> str:
+        """The "provider/model" that `name` stands for."""
+        roles = self._settings.roles
+        for choice in (name, self._default, self._settings.model):
+            choice = roles.get(choice or "", choice)
+            if choice and choice not in ROLES:
+                return self._qualify(choice)
+        for vendor in self.vendors.values():
+            if vendor.default_model and self.is_set_up(vendor):
+                return f"{vendor.name}/{vendor.default_model}"
+        raise ConfigError(
+            "No model is set up. Export a key (ANTHROPIC_API_KEY, OPENAI_API_KEY, GEMINI_API_KEY, …),\n"
+            "or use a ChatGPT subscription: onyx login openai\n"
+            f"or run one here: --model ollama/NAME, or --model {TINY_MODEL}"
+        )
+
+    def is_set_up(self, vendor: Vendor) -> bool:
+        if vendor.api_key_env:
+            return bool(os.environ.get(vendor.api_key_env, "").strip())
+        if vendor.login:
+            from harness.providers.credentials import path_of
+
+            return path_of(vendor).exists()
+        return vendor.name in self._settings.providers
+
+    def key_variables(self) -> set[str]:
+        vendors = (*VENDORS.values(), *self.vendors.values())
+        return {vendor.api_key_env for vendor in vendors if vendor.api_key_env}
+
+    def endpoint(self, provider: str) -> Endpoint:
+        """A provider's address and key, for calls other than chat. A subscription's token is never lent."""
+        vendor = self._vendor(provider, provider)
+        return Endpoint(vendor.api, vendor.base_url.rstrip("/"), EnvironmentKey(vendor).value)
+
+    async def aclose(self) -> None:
+        for server in self._servers.values():
+            await server.client.aclose()
+        for provider in self._embedded:
+            await provider.aclose()
+
+    def _qualify(self, name: str) -> str:
+        provider, slash, model = name.strip().partition("/")
+        if slash and model:
+            return f"{provider}/{model}"
+        named = (self._default, self._settings.model, *self._settings.models, *self._settings.roles.values())
+        owners = {full.partition("/")[0] for full in named if full and full.partition("/")[2] == name}
+        owners = owners or {vendor.name for vendor in VENDORS.values() if name.startswith(vendor.prefixes)}
+        if len(owners) != 1:
+            raise self._unknown(name)
+        return f"{owners.pop()}/{name}"
+
+    def _vendor(self, provider: str, name: str) -> Vendor:
+        if provider not in self.vendors:
+            raise self._unknown(name)
+        return self.vendors[provider]
+
+    def _unknown(self, name: str) -> ConfigError:
+        return ConfigError(
+            f"Unknown model {name!r}. Write provider/model, or a role "
+            f"({', '.join(dict.fromkeys([*ROLES, *self._settings.roles]))}).\n"
+            f"Providers: {', '.join([*self.vendors, LOCAL])}.\n"
+            f"`onyx models` lists what can be used here; add a provider in {onyx_home() / 'config.toml'}."
+        )
+
+    def _make(self, name: str) -> Model:
+        provider, _, model = name.partition("/")
+        given = self._settings.models.get(name) or self._settings.models.get(model) or ModelSettings()
+        if provider == LOCAL and LOCAL not in self.vendors:
+            from harness.providers.local import LocalProvider
+
+            self._embedded.append(embedded := LocalProvider(model, given.context))
+            limit = given.max_output or output_limit(model, embedded.context)
+            return Model(name, embedded, embedded.context, limit, _given_price(given, None) or Price())
+        vendor = self._vendor(provider, name)
+        server = self._server(vendor)
+        price, context = _terms(vendor, model, given)
+        if not price.free and "max_output_tokens" in vendor.omits:
+            raise ConfigError(
+                f"{name} takes no output limit, so no budget could hold its cost. "
+                f'Remove the price from [models."{name}"] in config.toml.'
+            )
+        from harness.providers.remote import RemoteProvider
+
+        limit = given.max_output or output_limit(model, context)
+        endpoint = self.endpoint(provider)
+        return Model(name, RemoteProvider(server, model), context, limit, price, server.throttle, endpoint)
+
+    def _server(self, vendor: Vendor) -> "Server":
+        if vendor.name not in self._servers:
+            key = _key(vendor)
+            _import_httpx()
+            from harness.providers.remote import Server
+
+            self._servers[vendor.name] = Server(vendor, key)
+        return self._servers[vendor.name]
+
+
+def _configured(name: str, table: ProviderSettings) -> Vendor:
+    given = {field: value for field, value in msgspec.structs.asdict(table).items() if value is not None}
+    vendor = replace(VENDORS.get(name) or Vendor(name, "openai-chat", ""), **given)
+    for field, url in (("base_url", vendor.base_url), ("auth_url", vendor.auth_url)):
+        if url is not None and not _host(url):
+            raise ConfigError(
+                f"{onyx_home() / 'config.toml'}: [providers.{name}] needs a {field} that starts with "
+                'http:// or https://, such as "http://127.0.0.1:8000/v1".'
+            )
+    return vendor
+
+
+def _host(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        return (parts.hostname or "") if parts.scheme in ("http", "https") and parts.port != 0 else ""
+    except ValueError:
+        return ""
+
+
+def _key(vendor: Vendor) -> Key:
+    if vendor.api_key_env or not vendor.login:
+        return EnvironmentKey(vendor)
+    from harness.providers.credentials import SubscriptionKey
+
+    return SubscriptionKey(vendor)
+
+
+def _terms(vendor: Vendor, model: str, given: ModelSettings) -> tuple[Price, int]:
+    """The model's price and its window."""
+    price = _given_price(given, vendor)
+    on_this_machine = is_loopback(_host(vendor.base_url))
+    listing: Listing | None = None
+    # A paid vendor that is reached through loopback is a gateway, and still bills.
+    if price is None and not vendor.free and (vendor.price_list or not on_this_machine):
+        from harness.providers.price_list import look_up
+
+        listing = look_up(vendor, model)
+        if listing is None and not on_this_machine:
+            raise ConfigError(
+                f"No price is known for {vendor.name}/{model}, so no budget could hold it. If the name is "
+                f"right (see `onyx models`), add to {onyx_home() / 'config.toml'}:\n\n"
+                f'[models."{vendor.name}/{model}"]\n'
+                "input_price = 3.0    # its own, in dollars for a million tokens\noutput_price = 15.0"
+            )
+    if listing:
+        return listing.price, given.context or listing.context or vendor.context
+    return price or Price(), given.context or vendor.context
+
+
+def _given_price(given: ModelSettings, vendor: Vendor | None) -> Price | None:
+    if given.input_price is None or given.output_price is None:
+        return None
+    written = given.cache_write_price
+    if written is None and vendor and vendor.api == "anthropic":
+        written = given.input_price * CACHE_WRITE_MARKUP
+    return Price.of(given.input_price, given.output_price, given.cache_read_price, written)
+
+
+def _import_httpx() -> None:
+    """httpx imports its own command line, and with it rich and click, which doubles its import time."""
+    if "httpx" not in sys.modules:
+        sys.modules["httpx._main"] = None  # type: ignore[assignment]
+        try:
+            import_module("httpx")
+        finally:
+            del sys.modules["httpx._main"]

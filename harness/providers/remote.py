@@ -1,0 +1,199 @@
+"""A model behind HTTP: one attempt, streamed, with every failure sorted and free of secrets."""
+
+import asyncio
+import ssl
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import suppress
+
+import httpx
+import msgspec
+
+from harness.errors import ConfigError, ProviderError
+from harness.events import TextDelta
+from harness.messages import Assistant
+from harness.providers.anthropic import Anthropic
+from harness.providers.base import Provider, Request, Throttle
+from harness.providers.chat import Chat
+from harness.providers.dialect import Dialect, Reader
+from harness.providers.failures import ServerFailure
+from harness.providers.history import bind_thinking
+from harness.providers.keys import Key
+from harness.providers.responses import Responses
+from harness.providers.sse import EventParser
+from harness.providers.transport import transport_for
+from harness.providers.vendors import Vendor
+from harness.redaction import REDACTED, redact
+
+MAX_STREAM_BYTES = 256_000_000
+MAX_ERROR_BYTES = 64_000
+MAX_MESSAGE_CHARACTERS = 1_000
+CONNECT_SECONDS = 30
+LINGER_SECONDS = 0.25
+LONGEST_HOLD_SECONDS = 120
+
+_DIALECTS: dict[str, type[Dialect]] = {
+    "openai-chat": Chat,
+    "openai-responses": Responses,
+    "anthropic": Anthropic,
+}
+_MALFORMED = (msgspec.DecodeError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
+_NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, httpx.LocalProtocolError)
+
+
+class Server:
+    """What the models of one provider share."""
+
+    def __init__(self, vendor: Vendor, key: Key) -> None:
+        self.vendor, self.key = vendor, key
+        self.throttle = Throttle()
+        try:
+            self.url = httpx.URL(vendor.base_url)
+        except httpx.InvalidURL as error:
+            raise ConfigError(f"[providers.{vendor.name}] in config.toml: base_url: {error}") from None
+        self.client = httpx.AsyncClient(transport=transport_for(self.url), trust_env=False)
+
+    def url_of(self, path: str) -> httpx.URL:
+        return self.url.copy_with(path=self.url.path.rstrip("/") + path)
+
+
+class RemoteProvider(Provider):
+    def __init__(self, server: Server, model: str) -> None:
+        self._server = server
+        self._dialect = _DIALECTS[server.vendor.api](server.vendor, model)
+        self._url = server.url_of(self._dialect.path)
+        self._timeout = httpx.Timeout(server.vendor.timeout, connect=CONNECT_SECONDS).as_dict()
+
+    async def stream(self, request: Request) -> AsyncGenerator[TextDelta | Assistant, None]:
+        response, digest = await self._begin(request)
+        reader = self._dialect.reader(request)
+        chunks = response.aiter_bytes()
+        parser, size, opening = EventParser(), 0, b""
+        try:
+            async for chunk in chunks:
+                if (size := size + len(chunk)) > MAX_STREAM_BYTES:
+                    raise ServerFailure(f"the reply is over the limit of {MAX_STREAM_BYTES:,} bytes", 400)
+                if len(opening) < MAX_ERROR_BYTES:
+                    opening += chunk
+                for data in parser.feed(chunk):
+                    if data and not reader.ended and (text := reader.feed(data)):
+                        yield TextDelta(text)
+                if reader.ended:
+                    await _drain(chunks)
+                    break
+            reply = self._finish(reader, opening)
+        except httpx.RequestError as error:
+            if not reader.whole:
+                raise self._lost(error) from None
+            reply = reader.reply(self._dialect.name)
+        except ServerFailure as failure:
+            raise self._explain(failure, rejected=False) from None
+        except _MALFORMED as error:
+            raise self._explain(
+                ServerFailure(f"the stream is malformed: {error!r}"), rejected=False
+            ) from None
+        finally:
+            await response.aclose()
+        yield bind_thinking(reply, digest) if "claude" in self._dialect.model else reply
+
+    async def validate_auth(self) -> None:
+        try:
+            response = await self._send(self._server.url_of(self._server.vendor.auth_path))
+        except ServerFailure as failure:
+            if failure.status not in (404, 405):  # A server need not list its models.
+                raise self._explain(failure) from None
+        else:
+            await response.aclose()
+
+    def _finish(self, reader: Reader, opening: bytes) -> Assistant:
+        if reader.whole:
+            return reader.reply(self._dialect.name)
+        text = opening.decode(errors="replace").strip()
+        if text.startswith("{") and '"error"' in text:
+            raise ServerFailure(text)
+        if text.startswith(("{", "<")):
+            raise ServerFailure(f"expected an event stream (is base_url right?), and got: {text}", 400)
+        raise ServerFailure("the stream ended before the reply did")
+
+    async def _begin(self, request: Request) -> tuple[httpx.Response, int]:
+        fields = self._dialect.fields(request)
+        while True:
+            body, digest = self._dialect.body(request, fields)
+            try:
+                return await self._send(self._url, body), digest
+            except ServerFailure as failure:
+                if failure.kind == "bad_request":
+                    self._dialect.adapt(request, failure.body)
+                refused, fields = fields, self._dialect.fields(request)
+                if failure.kind != "bad_request" or fields == refused:
+                    raise self._explain(failure) from None
+
+    async def _send(self, url: httpx.URL, body: bytes | None = None) -> httpx.Response:
+        key = await self._server.key.current()
+        try:
+            return await self._send_as(key, url, body)
+        except ServerFailure as failure:
+            if failure.status != 401 or (renewed := await self._server.key.current(refused=key)) == key:
+                raise
+        return await self._send_as(renewed, url, body)
+
+    async def _send_as(self, key: str | None, url: httpx.URL, body: bytes | None) -> httpx.Response:
+        headers = {"content-type": "application/json", "user-agent": "onyx", **self._dialect.headers(key)}
+        method, extensions = "POST" if body else "GET", {"timeout": self._timeout}
+        request = httpx.Request(method, url, headers=headers, content=body, extensions=extensions)
+        try:
+            response = await self._server.client.send(request, stream=True)
+        except httpx.RequestError as error:
+            raise self._lost(error) from None
+        if response.is_success:
+            return response
+        text = await _error_text(response)
+        if key and len(key) > 3:  # Even a key that is too plain for `redact`.
+            text = text.replace(key, REDACTED)
+        raise ServerFailure(text or response.reason_phrase, response.status_code, response.headers)
+
+    def _lost(self, error: httpx.RequestError) -> ProviderError:
+        never_sent = isinstance(error, _NEVER_SENT)
+        what = "cannot reach" if never_sent else "lost the reply from"
+        message = f"{self._dialect.name}: {what} {self._url.netloc.decode()}: {str(error) or repr(error)}"
+        if isinstance(error.__cause__, ssl.SSLCertVerificationError):
+            return ProviderError("bad_request", f"{redact(message)}\nSet SSL_CERT_FILE to trust its issuer.")
+        return ProviderError("retry", redact(message), rejected=never_sent)
+
+    def _explain(self, failure: ServerFailure, *, rejected: bool = True) -> ProviderError:
+        kind, wait, name = failure.kind, failure.retry_after, self._dialect.name
+        if kind == "retry" and failure.status in (429, 529):
+            self._server.throttle.slow(min(wait or 0, LONGEST_HOLD_SECONDS))
+        said = " ".join(redact(failure.message).split())[:MAX_MESSAGE_CHARACTERS]
+        advice = ""
+        if kind == "auth":
+            advice = self._server.key.advice
+        elif kind == "quota":
+            advice = "Add credit, or wait for the quota to renew."
+        elif kind == "overflow" or "max_tokens" in said or "max_output_tokens" in said:
+            advice = f'If the model is smaller than assumed, set context and max_output in [models."{name}"].'
+        elif failure.status == 404 or failure.status < 400:
+            advice = f"Check the model's name, and base_url in [providers.{self._server.vendor.name}]."
+        status = f"HTTP {failure.status}: " if rejected else ""
+        return ProviderError(
+            kind, f"{name}: {status}{said}\n{advice}".strip(), rejected=rejected, retry_after=wait
+        )
+
+
+async def _drain(chunks: AsyncIterator[bytes]) -> None:
+    """Only a response that was read to its end leaves a connection that can be used again."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(LINGER_SECONDS):
+            async for _ in chunks:
+                pass
+
+
+async def _error_text(response: httpx.Response) -> str:
+    body = b""
+    try:
+        with suppress(httpx.RequestError):  # The status alone says enough.
+            async for chunk in response.aiter_bytes():
+                if len(body := body + chunk) > MAX_ERROR_BYTES:
+                    break
+    finally:
+        await response.aclose()
+    return body.decode(errors="replace")
