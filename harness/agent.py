@@ -59,8 +59,9 @@ class Agent:
         """The text of the last reply, or the validated output."""
         async with aclosing(self.stream(prompt)) as events:
             async for event in events:
-                if isinstance(event, Done):
-                    return event.result
+                last = event
+        assert isinstance(last, Done)
+        return last.result
 
     async def stream(
         self, prompt: str | User | None = None, *, steps: int = 0

@@ -23,7 +23,7 @@ _SYSTEM = (
 _QUESTION = (
     "Write a summary of the transcript above, in at most {words} words. Cover: what was asked, and every "
     "constraint; what was done and found, with exact paths, names, numbers and errors; what was decided or "
-    "failed, and why; what remains. Keep what still matters from an earlier summary. Reply with only the summary."
+    "failed, and why; what remains. Keep what still matters from an earlier summary. Write nothing else."
 )
 
 

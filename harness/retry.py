@@ -69,7 +69,7 @@ class Caller:
                 return
 
     async def _reserve(self, prepare: Prepare, purpose: str, inbox: Sized) -> tuple[Request, Reservation]:
-        """The waits here can be long, for money or a pause. What reaches the inbox meanwhile is not left out."""
+        """Waiting for money, or in a pause, can take long: steering that comes meanwhile is included."""
         rebuilds = 0
         while True:
             request, input_tokens = prepare()

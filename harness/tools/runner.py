@@ -58,12 +58,12 @@ class ToolRunner:
         for tool in tools:
             if tool.name in self._tools:
                 raise ConfigError(
-                    f"Two tools are named {tool.name!r}; rename one. `finish` and `give_up` are the agent's own."
+                    f"Two tools are named {tool.name!r}; rename one. `finish` and `give_up` are taken."
                 )
             self._tools[tool.name] = tool
 
     def recover(self) -> None:
-        """After a crash. The session was synced before each call, so only the first open one can have begun."""
+        """After a crash. Each call waits for a sync, so only the first open one can have begun."""
         for call in unanswered(self._session.entries)[:1]:
             if (tool := self._tools.get(call.name)) is None or not (tool.read_only or tool.repeatable):
                 self._session.append(interrupted(call))
@@ -90,7 +90,8 @@ class ToolRunner:
 
     def _batches(self, calls: list[ToolCall]) -> Iterator[list[ToolCall]]:
         for read_only, group in itertools.groupby(calls, self._is_read_only):
-            yield from [list(group)] if read_only else ([call] for call in group)
+            run = list(group)
+            yield from [run] if read_only else ([call] for call in run)
 
     def _is_read_only(self, call: ToolCall) -> bool:
         return call.name in self._tools and self._tools[call.name].read_only
