@@ -64,6 +64,12 @@ class Settings(Struct, forbid_unknown_fields=True):
     images: dict[str, Any] = {}
     knowledge: dict[str, Any] = {}
     learning: dict[str, Any] = {}
+    # The VM's settings share the file. It gives them their types in a subclass.
+    budget: Any = None
+    max_agents: Any = None
+    max_commands: Any = None
+    on_checkpoint: Any = None
+    store: Any = None
 
     @classmethod
     def load(cls) -> Self:

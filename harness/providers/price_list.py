@@ -4,6 +4,7 @@ Importing it takes as long as the rest of a start, so what was looked up is kept
 """
 
 import os
+import re
 from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from genai_prices import types
 
 CACHE_VERSION = 1
+
+_NOT_FOR_CHAT = re.compile("audio|image|live|realtime|transcribe|tts|guard|:batch")
 
 
 class Listing(Struct, frozen=True):
@@ -56,6 +59,7 @@ def listed_models(vendor: Vendor) -> dict[str, Listing]:
     """The vendor's models that take text and write text."""
     provider = _provider(vendor)
     models = [m for m in (provider.models if provider else ()) if not m.deprecated and m.is_match(m.id)]
+    models = [m for m in models if m.id.startswith(vendor.prefixes or "") and not _NOT_FOR_CHAT.search(m.id)]
     listings = {model.id: listing for model in models if (listing := _listing(model))}
     return {name: listing for name, listing in listings.items() if listing.price.rate().output}
 

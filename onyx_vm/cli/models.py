@@ -1,0 +1,95 @@
+"""List the models that can be used here, with their prices in dollars for a million tokens."""
+
+import argparse
+from contextlib import suppress
+from decimal import Decimal
+
+from msgspec import Struct
+
+from harness.config import Settings
+from harness.errors import ConfigError
+from harness.prices import Price
+from harness.providers.catalog import Models
+from harness.providers.price_list import listed_models
+from onyx_vm.cli.output import print_json, print_table, say
+
+
+class Row(Struct):
+    name: str
+    input_price: float | None = None
+    output_price: float | None = None
+    cache_read_price: float | None = None
+    context: int | None = None
+    roles: list[str] = []
+    problem: str | None = None
+    """Why it cannot be used."""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("filter", nargs="?", default="", help="only names that hold this text")
+    parser.add_argument("--all", action="store_true", help="also the vendors whose key is not set")
+    parser.add_argument("--json", action="store_true")
+
+
+def main(args: argparse.Namespace) -> int:
+    settings = Settings.load()
+    models = Models(settings)
+    rows = _listed(models, args.all) | _configured(models, settings)
+    shown = sorted(rows.values(), key=lambda row: (not row.roles, row.name))
+    shown = [row for row in shown if args.filter.lower() in row.name.lower()]
+    if args.json:
+        print_json(shown)
+    elif shown:
+        print_table(("model", "$ in", "$ out", "$ cached", "context", "note"), map(_cells, shown))
+    if not shown:
+        say(_why_none(models, args.filter))
+    return 0
+
+
+def _listed(models: Models, everything: bool) -> dict[str, Row]:
+    rows = []
+    for vendor in models.vendors.values():
+        ready = models.is_set_up(vendor)
+        if vendor.price_list and (ready or everything):
+            for model, listing in listed_models(vendor).items():
+                rows.append(row := _priced(f"{vendor.name}/{model}", listing.price, listing.context))
+                row.problem = None if ready else f"needs {vendor.api_key_env}"
+        elif vendor.login and ready:
+            rows.append(_priced(f"{vendor.name}/{vendor.default_model}", Price(), vendor.context))
+    return {row.name: row for row in rows}
+
+
+def _configured(models: Models, settings: Settings) -> dict[str, Row]:
+    wanted: list[tuple[str | None, str]] = [(None, name) for name in settings.models]
+    with suppress(ConfigError):
+        wanted.append(("default", settings.model or models.resolve()))
+    rows: dict[str, Row] = {}
+    for role, name in [*wanted, *settings.roles.items()]:
+        try:
+            name = models.resolve(name)
+            model = models.get(name)
+            row = _priced(name, model.price, model.context)
+        except ConfigError as error:
+            row = Row(name, problem=str(error))
+        rows.setdefault(name, row).roles += [role] if role else []
+    return rows
+
+
+def _priced(name: str, price: Price, context: int | None) -> Row:
+    rate = price.rate()
+    return Row(name, float(rate.input), float(rate.output), float(rate.cache_read), context)
+
+
+def _cells(row: Row) -> list[str]:
+    prices = (row.input_price, row.output_price, row.cache_read_price)
+    dollars = ["?" if price is None else f"{Decimal(str(price)).normalize():f}" for price in prices]
+    notes = [*row.roles, *(row.problem or "").splitlines()[:1]]
+    return [row.name, *dollars, f"{row.context:,}" if row.context else "?", ", ".join(notes)]
+
+
+def _why_none(models: Models, text: str) -> str:
+    try:
+        models.resolve()
+    except ConfigError as error:
+        return str(error)
+    return f"No model here matches {text!r}. --all includes the vendors whose key is not set."
