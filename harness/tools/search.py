@@ -1,11 +1,8 @@
 """grep and glob: ripgrep in the sandbox, so that no pattern can stall the host or reach past the policy."""
 
-import functools
 import os
 import re
 import shlex
-import shutil
-import sysconfig
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +13,7 @@ from harness.errors import ToolError
 from harness.tools.access import explained
 from harness.tools.base import Tool, tool
 from harness.tools.files import PAGE_BYTES, split_pattern
+from harness.tools.ripgrep import ripgrep_program, walk_options
 
 TIMEOUT_SECONDS = 120
 MAX_COLUMNS = 400
@@ -58,7 +56,8 @@ def search_tools(workspace: Workspace) -> list[Tool]:
             f"--regexp={pattern}",
         )
         # /dev/null keeps ripgrep from searching the current folder when no file is listed.
-        command = f"{files} | xargs -0 {search} -- /dev/null" if files else f"{search} {_walk(target)}"
+        listed = f"{files} | xargs -0 {search} -- /dev/null"
+        command = listed if files else f"{search} {shlex.join(walk_options(target))}"
         return await _results(workspace, command, limit) or "No line matches."
 
     @tool(read_only=True)
@@ -89,8 +88,8 @@ def _scope(workspace: Workspace, path: str, glob: str) -> tuple[Path, str | None
         return target, None
     start = "^" + re.escape(os.path.join(target, ""))
     expression = start + _translate(rest if "/" in glob else f"**/{rest}") + "$"
-    listing = _ripgrep("--files", "--null")
-    return target, f"{listing} {_walk(target)} | {_ripgrep('--null-data', f'--regexp={expression}')}"
+    listing = _ripgrep("--files", "--null", *walk_options(target))
+    return target, f"{listing} | {_ripgrep('--null-data', f'--regexp={expression}')}"
 
 
 def _translate(glob: str) -> str:
@@ -106,31 +105,14 @@ def _translate(glob: str) -> str:
     return re.sub(r"\*\*/?|\{[^{}]*\}|\[[^\[\]]+\]|\\?.", token, glob)
 
 
-def _walk(target: Path) -> str:
-    options = ["--hidden", "--glob=!.git", "--no-ignore-messages"]
-    # Inside a repository this option would bring in the .gitignore files above it.
-    if not any((folder / ".git").exists() for folder in (target, *target.parents)):
-        options.append("--no-require-git")
-    return shlex.join([*options, "--", str(target)])
-
-
 def _ripgrep(*options: str) -> str:
-    return shlex.join([str(_program()), "--no-config", *options])
-
-
-@functools.cache
-def _program() -> Path:
-    """The one that is installed with Onyx, whose folder is often not on PATH."""
-    found = shutil.which("rg", path=sysconfig.get_path("scripts")) or shutil.which("rg")
-    if not found:
-        raise ToolError("ripgrep (rg) is missing. The user must install it; until then, use a command.")
-    return Path(found).resolve()
+    return shlex.join([ripgrep_program(), "--no-config", *options])
 
 
 async def _results(workspace: Workspace, command: str, limit: int) -> str:
     if "\0" in command:
         raise ToolError("A pattern cannot hold a NUL character.")
-    reader = workspace.narrow(read_only=True, net=False).reading(_program())
+    reader = workspace.narrow(read_only=True, net=False).reading(Path(ripgrep_program()))
     done = await reader.run(
         ["/bin/sh", "-c", f"{command} | head -n {MAX_FETCHED_LINES + 1}"], timeout=TIMEOUT_SECONDS
     )

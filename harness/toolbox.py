@@ -1,0 +1,169 @@
+"""Which tools an agent gets. Each family of tools is imported when it is first asked for."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from harness.errors import ConfigError, ToolError
+from harness.tools.settings import ImageSettings, Servers, WebSettings
+
+if TYPE_CHECKING:
+    from harness.config import Settings
+    from harness.confinement.workspace import Workspace
+    from harness.learning.transcripts import Transcripts
+    from harness.meter import Meter
+    from harness.providers.catalog import Models
+    from harness.tools.base import Tool
+    from harness.tools.connectors import Connector
+
+RESTART_SECONDS = 300
+
+# These stay inside the policy of a read agent's workspace, though they are not read_only.
+_FOR_READERS = ("shell", "memory")
+_SET_UP = {
+    "web_search": "Set `search` under [web] in config.toml.",
+    "generate_image": "Set `model` and `price` under [images] in config.toml.",
+    "kb_search": "Nothing is indexed: run `onyx kb add PATH`.",
+}
+
+
+class Toolbox:
+    """One for a run. It owns the connections to MCP servers, so close it."""
+
+    def __init__(self, settings: Settings, models: Models, transcripts: Transcripts | None = None) -> None:
+        self.transcripts = transcripts
+        """What the learning tools read."""
+        self._settings = settings
+        self._models = models
+        self._web = settings.section("web", WebSettings)
+        self._images = settings.section("images", ImageSettings)
+        self._servers = settings.section("mcp", Servers)
+        if self._images.model and (provider := self._images.model.partition("/")[0]) not in models.vendors:
+            raise ConfigError(f"[images] in config.toml names the provider {provider!r}, which is not known.")
+        self._connectors: dict[str, Connector] = {}
+        self._left_out_until: dict[str, float] = {}
+
+    async def select(
+        self,
+        workspace: Workspace,
+        names: Sequence[str] | None = None,
+        *,
+        read_only: bool = False,
+        meter: Meter | None = None,
+        agent: str | None = None,
+        memory: bool = False,
+    ) -> list[Tool]:
+        """The named tools, or all that apply here. `SERVER__*` names all the tools of an MCP server.
+
+        Raises ConfigError for a name that is unknown or not available, and ToolError if the server
+        behind a name cannot start.
+        """
+        if read_only:
+            workspace = workspace.narrow(read_only=True)
+        if names is None:
+            tools = [*self._built_in(workspace, meter, agent), *await self._of_all_servers(workspace)]
+        else:
+            tools = [tool for name in names for tool in await self._named(name, workspace, meter, agent)]
+        if memory:
+            tools += await self._named("memory", workspace, meter, agent)
+        chosen = {tool.name: tool for tool in tools}
+        for name, tool in list(chosen.items()):
+            if read_only and not (tool.read_only or name in _FOR_READERS):
+                if names and name in names:
+                    raise ConfigError(f'A read agent cannot have the tool {name!r}. Use type="general".')
+                del chosen[name]
+        return list(chosen.values())
+
+    def instructions(self, workspace: Workspace, tools: Sequence[Tool], *, agent: str | None = None) -> str:
+        """What these tools add to the system prompt."""
+        names = {tool.name for tool in tools}
+        parts = []
+        if "memory" in names:
+            from harness.memory.tool import memory_prompt
+
+            parts.append(memory_prompt(workspace, agent))
+        return "\n\n".join(filter(None, parts))
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*(connector.aclose() for connector in self._connectors.values()))
+
+    def _built_in(self, workspace: Workspace, meter: Meter | None, agent: str | None) -> Iterator[Tool]:
+        from harness.tools.files import file_tools
+        from harness.tools.search import search_tools
+
+        yield from file_tools(workspace)
+        yield from search_tools(workspace)
+        from harness.tools.shell import shell_tool
+
+        yield shell_tool(workspace)
+        if workspace.net:
+            from harness.tools.web import web_tools
+
+            yield from web_tools(self._web)
+        if self._images.model:
+            from harness.meter import unmetered
+            from harness.tools.images import image_tool
+
+            yield image_tool(workspace, self._images, self._models, meter or unmetered)
+        from harness.knowledge.tool import knowledge_tools
+
+        yield from knowledge_tools(workspace, self._settings, meter)
+
+    async def _named(
+        self, name: str, workspace: Workspace, meter: Meter | None, agent: str | None
+    ) -> list[Tool]:
+        server, separator, rest = name.partition("__")
+        if separator and server in self._servers:
+            offered = await self._connector(server, workspace).tools()
+            if rest == "*":
+                return offered
+            family = iter(offered)
+        elif name == "memory":
+            from harness.memory.tool import memory_tool
+
+            return [memory_tool(workspace, agent)]
+        else:
+            family = self._built_in(workspace, meter, agent)
+        known = []
+        for tool in family:
+            if tool.name == name:
+                return [tool]
+            known.append(tool.name)
+        if name in ("web_fetch", "web_search") and not workspace.net:
+            raise ConfigError(workspace.note(f"The tool {name!r} needs the network.", workspace.net_flag()))
+        if name in _SET_UP:
+            raise ConfigError(f"The tool {name!r} is not set up. {_SET_UP[name]}")
+        known += ["memory", *(f"{server}__*" for server in self._servers)]
+        raise ConfigError(f"No tool is named {name!r}. There are: {', '.join(known)}.")
+
+    async def _of_all_servers(self, workspace: Workspace) -> list[Tool]:
+        """A server that nobody asked for by name must not stop the run, nor hold up each new agent."""
+        connectors = [
+            self._connector(name, workspace) for name in self._servers if not self._is_left_out(name)
+        ]
+        for connector in connectors:
+            connector.start()
+        tools = []
+        for connector in connectors:
+            server = connector.name
+            try:
+                tools += await connector.tools()
+            except ToolError as error:
+                if not self._is_left_out(server):
+                    logging.getLogger(__name__).warning("%s Agents go on without its tools.", error)
+                    self._left_out_until[server] = time.monotonic() + RESTART_SECONDS
+        return tools
+
+    def _is_left_out(self, server: str) -> bool:
+        return time.monotonic() < self._left_out_until.get(server, 0)
+
+    def _connector(self, server: str, workspace: Workspace) -> Connector:
+        if server not in self._connectors:
+            from harness.tools.connectors import Connector
+
+            self._connectors[server] = Connector(server, self._servers[server], workspace.grants.untrusted)
+        return self._connectors[server]

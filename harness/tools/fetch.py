@@ -1,0 +1,101 @@
+"""Fetch a public page, and turn it into readable text."""
+
+import asyncio
+import socket
+import warnings
+from urllib.parse import urljoin
+
+import httpx
+
+from harness.errors import Refused, ToolError
+from harness.messages import Image
+from harness.tools import http
+from harness.tools.addresses import is_allowed, is_public
+from harness.tools.files import MAX_IMAGE_BYTES, image_type
+from harness.tools.settings import WebSettings
+
+MAX_PAGE_BYTES = 5_000_000
+MAX_REDIRECTS = 10
+
+_NOT_CONTENT = ["script", "style", "noscript", "template", "svg", "iframe"]
+
+
+async def fetch(address: str, settings: WebSettings) -> str | Image:
+    async with http.bounded(f"The request for {address}", settings.timeout):
+        url = httpx.URL(address)
+        for _ in range(MAX_REDIRECTS + 1):
+            response, body = await _get(url, settings)
+            if not response.has_redirect_location:
+                break
+            url = url.join(response.headers["location"])
+        else:
+            raise ValueError(f"it was redirected more than {MAX_REDIRECTS} times")
+        if not response.is_success:
+            raise ToolError(f"{url} answered HTTP {response.status_code} {response.reason_phrase}.")
+        return await asyncio.to_thread(_readable, str(url), response, body)
+
+
+async def _get(url: httpx.URL, settings: WebSettings) -> tuple[httpx.Response, bytes]:
+    """Connect to the very address that was checked: a second look-up of the name could give another."""
+    if url.scheme not in ("http", "https") or not url.host:
+        raise ToolError(f"{url} is not a web address. Give one that starts with https:// or http://.")
+    host, port = url.raw_host.decode(), url.port or (443 if url.scheme == "https" else 80)
+    found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    addresses = [str(entry[4][0]) for entry in found]
+    if not is_allowed(host, port, settings.allow_hosts) and not all(map(is_public, addresses)):
+        raise Refused(
+            f"{url} was refused: {url.host} is not a public address. "
+            "The user can allow it with `allow_hosts` under [web] in config.toml."
+        )
+
+    async def ask(address: str) -> tuple[httpx.Response, bytes]:
+        headers = {"Host": url.netloc.decode(), "Accept": "text/markdown, text/html;q=0.9, */*;q=0.8"}
+        # No proxy, which would look the name up for itself.
+        async with (
+            http.client(use_proxy=False) as client,
+            client.stream(
+                "GET", url.copy_with(host=address), headers=headers, extensions={"sni_hostname": host}
+            ) as response,
+        ):
+            return response, await http.read_body(response, MAX_PAGE_BYTES) if response.is_success else b""
+
+    for address in addresses[:-1]:
+        try:
+            return await ask(address)
+        except httpx.ConnectError:
+            continue
+    return await ask(addresses[-1])
+
+
+def _readable(url: str, response: httpx.Response, body: bytes) -> str | Image:
+    declared = response.headers.get("content-type", "").lower()
+    if (kind := image_type(body)) and len(body) <= MAX_IMAGE_BYTES:
+        return Image(kind, body)
+    if "html" in declared:
+        return _markdown(url, body, response.charset_encoding)
+    text = body.decode(response.encoding or "utf-8", "replace").removeprefix("\ufeff")
+    if "\0" in text or "pdf" in declared:
+        raise ToolError(f"{url} is not text ({declared}, {len(body):,} bytes). Download it with a command.")
+    return text
+
+
+def _markdown(url: str, html: bytes, encoding: str | None) -> str:
+    from bs4 import BeautifulSoup, UnusualUsageWarning
+    from markdownify import MarkdownConverter
+
+    warnings.simplefilter("ignore", UnusualUsageWarning)
+    page = BeautifulSoup(html, "html.parser", from_encoding=encoding)
+    for element in page.find_all(_NOT_CONTENT):
+        element.clear()
+    for link in page.find_all("a", href=True):
+        try:
+            link["href"] = urljoin(url, str(link["href"]))
+        except ValueError:
+            del link["href"]
+    for image in page.find_all("img"):
+        image["src"] = ""  # Often a whole picture in base64; its description stays.
+    converter = MarkdownConverter(heading_style="atx", escape_underscores=False, escape_asterisks=False)
+    try:
+        return str(converter.convert_soup(page)).strip()
+    except RecursionError:  # Tags that are never closed nest without end.
+        return page.get_text("\n", strip=True)

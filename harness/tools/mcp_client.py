@@ -1,0 +1,146 @@
+"""Everything that touches the MCP SDK, which takes over half a second to import."""
+
+import base64
+import contextlib
+import functools
+import json
+import logging
+import os
+import re
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+
+import httpx2
+import mcp
+from mcp.client import oauth
+from mcp.client.streamable_http import streamable_http_client
+from mcp.types import CallToolResult, Implementation
+
+from harness.confinement.paths import within
+from harness.messages import Image
+from harness.redaction import is_secret_variable, remember
+from harness.tools.base import ToolOutput
+from harness.tools.files import MAX_IMAGE_BYTES, image_type
+from harness.tools.settings import OAuthClient, ServerSettings
+
+MAX_TOOLS = 1000
+MAX_RESULT_CHARACTERS = 10_000_000
+
+# The SDK logs tracebacks for faults that also reach us as errors.
+for _logger in ("mcp", "client"):
+    logging.getLogger(_logger).addHandler(logging.NullHandler())
+
+
+@contextlib.asynccontextmanager
+async def connect(
+    settings: ServerSettings, folder: Path, untrusted: Sequence[str]
+) -> AsyncIterator[mcp.Client]:
+    """`folder` is the server's own. Its log and its tokens are beside it, where it does not stumble on them."""
+    folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    async with contextlib.AsyncExitStack() as stack:
+        if settings.url:
+            url = _expand(settings.url)
+            http = httpx2.AsyncClient(
+                headers=_expand_all(settings.headers),
+                auth=_sign_in(url, settings.oauth, folder.with_suffix(".oauth")),
+                timeout=None,
+                event_hooks={"request": [_remember_token]},
+            )
+            await stack.enter_async_context(http)
+            transport = streamable_http_client(
+                url, http_client=http, max_sse_event_size=MAX_RESULT_CHARACTERS
+            )
+        else:
+            folder.mkdir(exist_ok=True)
+            private = functools.partial(os.open, mode=0o600)
+            log = stack.enter_context(open(folder.with_suffix(".log"), "w", opener=private))
+            transport = mcp.stdio_client(_process(settings, folder, untrusted), errlog=log)
+        onyx = Implementation(name="onyx", version="1")
+        yield await stack.enter_async_context(mcp.Client(transport, client_info=onyx, cache=None))
+
+
+async def list_tools(client: mcp.Client) -> list[mcp.Tool]:
+    tools: list[mcp.Tool] = []
+    cursor = None
+    while client.server_capabilities.tools is not None:
+        page = await client.list_tools(cursor=cursor)
+        tools += page.tools
+        if len(tools) > MAX_TOOLS:
+            raise ValueError(f"it lists over {MAX_TOOLS:,} tools")
+        if not (cursor := page.next_cursor):
+            break
+    return tools
+
+
+def output_of(result: CallToolResult) -> ToolOutput:
+    texts, images = [], []
+    for block in result.content:
+        if block.type == "text":
+            texts.append(block.text)
+        elif block.type == "resource_link":
+            texts.append(f"[{block.name}]({block.uri})")
+        elif block.type == "resource":
+            texts.append(getattr(block.resource, "text", f"[Binary content of {block.resource.uri}]"))
+        elif (kind := image_type(data := base64.b64decode(block.data))) and len(data) <= MAX_IMAGE_BYTES:
+            images.append(Image(kind, data))
+        else:
+            texts.append(f"[{len(data):,} bytes of {block.mime_type}, which cannot be shown]")
+    if not texts and result.structured_content is not None:
+        texts.append(json.dumps(result.structured_content, ensure_ascii=False))
+    if sum(map(len, texts)) > MAX_RESULT_CHARACTERS:
+        raise ValueError(f"the result is over the limit of {MAX_RESULT_CHARACTERS:,} characters")
+    return ToolOutput("\n".join(texts), tuple(images), bool(result.is_error))
+
+
+def _process(settings: ServerSettings, folder: Path, untrusted: Sequence[str]) -> mcp.StdioServerParameters:
+    """It runs unconfined, so neither its folder nor its PATH may lead to what agents can write."""
+    words = (settings.command,) if isinstance(settings.command, str) else settings.command
+    command, *args = (os.path.expanduser(_expand(word)) for word in (*words, *settings.args))
+    path = os.pathsep.join(
+        entry
+        for entry in os.get_exec_path()
+        if os.path.isabs(entry) and not within(os.path.realpath(entry), untrusted)
+    )
+    return mcp.StdioServerParameters(
+        command=command,
+        args=args,
+        env={"PATH": path, **_expand_all(settings.env)},
+        cwd=folder / os.path.expanduser(_expand(settings.cwd or "")),
+    )
+
+
+def _sign_in(url: str, given: bool | OAuthClient, tokens: Path) -> httpx2.Auth | None:
+    if given is False:
+        return None
+    server = oauth.ServerSettings()
+    if isinstance(given, OAuthClient):
+        secret = given.client_secret and _expand(given.client_secret)
+        client = oauth.RegisteredClient(issuer=given.issuer, client_id=given.client_id, client_secret=secret)
+        server = oauth.ServerSettings(
+            client=client, redirect_uri=given.redirect_uri, allow_fixed_redirect_uri=bool(given.redirect_uri)
+        )
+    store = oauth.FileOAuthStore(tokens, encryption_key=None)
+    return oauth.BrowserAuth("Onyx", store=store, server_settings={url: server})
+
+
+async def _remember_token(request: httpx2.Request) -> None:
+    remember(request.headers.get("authorization", "").rpartition(" ")[2])
+
+
+def _expand(text: str) -> str:
+    """Fill in each `${NAME}` from the environment."""
+
+    def value(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            raise ValueError(f"the variable {match[1]} is not set")
+        return os.environ[match[1]]
+
+    return re.sub(r"\$\{(\w+)\}", value, text)
+
+
+def _expand_all(table: dict[str, str]) -> dict[str, str]:
+    expanded = {name: _expand(text) for name, text in table.items()}
+    for name, text in expanded.items():
+        if is_secret_variable(name.replace("-", "_")):
+            remember(text)
+    return expanded

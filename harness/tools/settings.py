@@ -1,0 +1,60 @@
+"""The [web], [images] and [mcp] tables. They are checked before any tool that uses them is imported."""
+
+from decimal import Decimal
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Url = Annotated[str, Meta(pattern=r"^https?://[^/\s]\S*\Z")]
+Host = Annotated[str, Meta(pattern=r"^([\w.-]+|\[[0-9A-Fa-f:.]+\])(:\d+)?\Z")]
+# Two underscores part a server's name from its tool's.
+ServerName = Annotated[str, Meta(pattern=r"^[A-Za-z](_?[A-Za-z0-9-])*\Z", max_length=32)]
+Seconds = Annotated[float, Meta(gt=0, le=1e7)]
+
+
+class WebSettings(Struct, forbid_unknown_fields=True):
+    allow_hosts: tuple[Host, ...] = ()
+    timeout: Seconds = 30
+    search: Literal["brave", "tavily", "searxng"] | None = None
+    search_url: Url | None = None
+    api_key_env: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.search == "searxng" and not self.search_url:
+            raise ValueError('SearXNG needs `search_url`, such as "http://localhost:8080/search"')
+
+
+class ImageSettings(Struct, forbid_unknown_fields=True):
+    model: Annotated[str, Meta(pattern=r"^[^/]+/.")] | None = None
+    price: Decimal | None = None
+
+    def __post_init__(self) -> None:
+        if self.model and (self.price is None or not self.price.is_finite() or self.price < 0):
+            raise ValueError("add `price`, the most that one image costs in dollars (0 for a local server)")
+
+
+class OAuthClient(Struct, forbid_unknown_fields=True):
+    """For an authorization server that does not let clients register themselves."""
+
+    issuer: Url
+    client_id: str
+    client_secret: str | None = None
+    redirect_uri: Url | None = None
+
+
+class ServerSettings(Struct, forbid_unknown_fields=True):
+    command: str | tuple[str, ...] = ()
+    args: tuple[str, ...] = ()
+    env: dict[str, str] = {}
+    cwd: str | None = None
+    url: Url | None = None
+    headers: dict[str, str] = {}
+    oauth: bool | OAuthClient = False
+    timeout: Seconds = 120
+
+    def __post_init__(self) -> None:
+        if bool(self.command) == bool(self.url):
+            raise ValueError("a server needs either `command` or `url`")
+
+
+Servers = dict[ServerName, ServerSettings]
