@@ -23,7 +23,7 @@ from harness.knowledge.settings import KnowledgeSettings
 
 if TYPE_CHECKING:
     from harness.knowledge.vectors import Vectors
-    from harness.session import Meter
+    from harness.meter import Meter
 
 MAX_TOP = 1000
 QUERY_CHARS = 4000

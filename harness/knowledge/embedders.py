@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 from harness.config import Settings
 
 if TYPE_CHECKING:
-    from harness.session import Meter
+    from harness.meter import Meter
 
 DEFAULT_LOCAL_MODEL = "Xenova/all-MiniLM-L6-v2"
 

@@ -2,15 +2,13 @@
 
 import os
 import re
-import shutil
 import subprocess
-import sysconfig
 from pathlib import Path
 
 from harness.config import onyx_home
-from harness.confinement.repository import repository_of
 from harness.errors import ConfigError
 from harness.redaction import REDACTED, redact
+from harness.tools.ripgrep import ripgrep_program, walk_options
 
 MAX_FILE_BYTES = 10_000_000
 MAX_FILES = 200_000
@@ -42,21 +40,8 @@ def listed(target: Path) -> tuple[list[Path], list[str]]:
     """The files at or under `target`, less links and what .gitignore names; and what could not be listed."""
     if not target.is_dir():
         return [target] if target.exists() else [], []
-    ripgrep = shutil.which("rg", path=sysconfig.get_path("scripts")) or shutil.which("rg")
-    if not ripgrep:
-        raise ConfigError("Listing a folder needs ripgrep, which comes with Onyx. Install Onyx again.")
-    command = [
-        ripgrep,
-        "--no-config",
-        "--files",
-        "--null",
-        "--hidden",
-        "--glob=!.git",
-        "--no-ignore-messages",
-    ]
-    if not repository_of(str(target)):
-        command.append("--no-require-git")
-    done = subprocess.run([*command, "--", target], capture_output=True, check=False)
+    command = [ripgrep_program(), "--no-config", "--files", "--null", *walk_options(target)]
+    done = subprocess.run(command, capture_output=True, check=False)
     names = done.stdout.split(b"\0")[:-1]
     if len(names) > MAX_FILES:
         raise ConfigError(

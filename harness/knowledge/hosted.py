@@ -16,7 +16,7 @@ from harness.providers.failures import ServerFailure
 from harness.redaction import redact
 
 if TYPE_CHECKING:
-    from harness.session import Meter
+    from harness.meter import Meter
 
 ATTEMPTS = 4
 TIMEOUT_SECONDS = 120

@@ -5,10 +5,12 @@ labelled with the embedder that made it. Chunk ids are never used again, so a ve
 cannot land on other text. `sources` are the paths that the user added.
 """
 
+import fcntl
+import os
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from hashlib import sha256
 from pathlib import Path
 
@@ -17,7 +19,7 @@ from harness.knowledge import terms
 from harness.knowledge.chunks import cut
 
 FORMAT = 1
-# BM25 costs about a microsecond a chunk, so a query is scored on about this many at most.
+# BM25 costs about a microsecond a chunk, so past this many a query's commoner terms add no candidates.
 SCORED_CHUNKS = 5000
 
 _SCHEMA = f"""
@@ -52,9 +54,13 @@ class Index:
     def __init__(self, file: Path | None = None) -> None:
         self._file = file
         self._lock = threading.RLock()
-        with self._explained():
+        with self._explained(), ExitStack() as stack:
             if file:
                 file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                # Of two processes that turn a new file to WAL at once, SQLite fails one instead of waiting.
+                folder = os.open(file.parent, os.O_RDONLY)
+                stack.callback(os.close, folder)
+                fcntl.flock(folder, fcntl.LOCK_EX)
             self._db = sqlite3.connect(file or ":memory:", 60, isolation_level=None, check_same_thread=False)
             try:
                 self._prepare()

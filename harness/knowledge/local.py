@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from harness.errors import ConfigError
 
 if TYPE_CHECKING:
-    from harness.session import Meter
+    from harness.meter import Meter
 
 MAX_TOKENS = 256
 
@@ -44,7 +44,7 @@ class LocalEmbedder:
 
 class _Network:
     def __init__(self, source: str) -> None:
-        import onnxruntime
+        import onnxruntime  # type: ignore[import-untyped]
         import tokenizers
 
         tokenizer = tokenizers.Tokenizer.from_file(str(_file(source, "tokenizer.json")))

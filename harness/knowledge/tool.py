@@ -16,7 +16,7 @@ from harness.knowledge.index import Index
 from harness.tools.base import Tool, tool
 
 if TYPE_CHECKING:
-    from harness.session import Meter
+    from harness.meter import Meter
 
 Query = Annotated[str, msgspec.Meta(description="A question, keywords or a code symbol.")]
 Top = Annotated[int, msgspec.Meta(ge=1, le=25, description="The most passages to return.")]

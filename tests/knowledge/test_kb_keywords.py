@@ -1,6 +1,9 @@
 """Chunks and keyword search, through the library."""
 
 import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from itertools import pairwise
 
 import pytest
@@ -126,3 +129,16 @@ def test_choosing_candidates_by_rare_terms_keeps_the_best(monkeypatch):
     exact = search(base, "rare common", 30)
     monkeypatch.setattr(index, "SCORED_CHUNKS", 200)
     assert search(base, "rare common", 30) == exact
+
+
+def test_many_can_create_one_file_at_once(tmp_path):
+    together = threading.Barrier(4, timeout=60)
+
+    def create(file):
+        together.wait()
+        with closing(index.Index(file)) as created:
+            return created.put("a", "apple")
+
+    with ThreadPoolExecutor(4) as pool:
+        for number in range(20):
+            assert list(pool.map(create, [tmp_path / str(number)] * 4)).count("added") == 1
