@@ -31,6 +31,15 @@ def version() -> int:
         return 0
 
 
+def open_exactly(path: str) -> int:
+    """Hold on to a real path. Another command may since have put a link there, to widen a grant."""
+    place = os.open(path, os.O_PATH)
+    if os.readlink(f"/proc/self/fd/{place}") != path:
+        os.close(place)
+        raise PermissionError(f"{path} has been replaced by a link")
+    return place
+
+
 def restrict(rules: Iterable[tuple[str, int]]) -> None:
     """From now on, allow only these rights beneath these paths. A missing path allows nothing."""
     abi = version()
@@ -39,7 +48,7 @@ def restrict(rules: Iterable[tuple[str, int]]) -> None:
     ruleset = call("syscall", CREATE_RULESET, attributes, len(attributes), 0)
     for path, rights in rules:
         try:
-            place = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+            place = open_exactly(path)
         except OSError:
             continue
         if not stat.S_ISDIR(os.fstat(place).st_mode):

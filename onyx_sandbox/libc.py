@@ -7,7 +7,6 @@ libc = ctypes.CDLL(None, use_errno=True)
 
 SET_PDEATHSIG = 1
 SET_SECCOMP = 22
-CAPBSET_DROP = 24
 SET_CHILD_SUBREAPER = 36
 SET_NO_NEW_PRIVS = 38
 

@@ -8,6 +8,7 @@ from enum import IntEnum
 import onyx_sandbox
 from harness.config import onyx_home
 from harness.confinement.paths import home, lineage, names_in, within
+from harness.confinement.scratch import caches
 from harness.confinement.toolchains import system_secrets
 
 
@@ -42,7 +43,7 @@ def build_rules(
 ) -> Rules:
     """`frozen` stays read-only inside what is writable."""
     user, ours = home(), os.path.realpath(onyx_home())
-    hidden = [*system_secrets(), ours, os.path.realpath(f"{ours}/config.toml")]
+    hidden = [*system_secrets(), caches(), ours, os.path.realpath(f"{ours}/config.toml")]
     if within(user, readable):
         # A grant that takes in the home folder is meant for its documents, not for keys and start-up files.
         hidden += [os.path.realpath(f"{user}/{name}") for name in names_in(user) if name.startswith(".")]

@@ -112,6 +112,7 @@ def _interpreter(environment: str, untrusted: tuple[str, ...] = ()) -> Iterator[
         prefix = os.path.dirname(os.path.dirname(os.path.realpath(f"{claim[1]}/python3")))
         genuine = glob.glob(f"{glob.escape(prefix)}/lib/python3*/os.py")
         if genuine and not within(prefix, untrusted):
-            yield from (f"{prefix}/{part}" for part in INSTALLATION)
+            parts = (f"{prefix}/{part}" for part in INSTALLATION)
+            yield from (part for part in parts if not os.path.islink(part))
             if not any(within(link, untrusted) for link in links_on_the_way(f"{claim[1]}/python3")):
                 yield f"{claim[1]}/python3"

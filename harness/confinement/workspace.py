@@ -14,7 +14,7 @@ from harness.confinement.paths import home, within
 from harness.confinement.policy import Permissions, real_path
 from harness.confinement.repository import Repository, checked_out_at, repository_of, steers_git
 from harness.confinement.rules import Access, Rules, build_rules, own_code
-from harness.confinement.scratch import Scratch
+from harness.confinement.scratch import Scratch, caches
 from harness.confinement.toolchains import toolchains
 from harness.errors import Refused, ToolError
 
@@ -82,9 +82,14 @@ class Grants:
         return [*self.writable, *top, *(real_path(path, self.root) for path in self.permissions.read)]
 
     @cached_property
+    def named(self) -> list[str]:
+        paths = self.permissions.read + self.permissions.write
+        return [os.path.join(self.root, os.path.expanduser(path)) for path in paths]
+
+    @cached_property
     def untrusted(self) -> tuple[str, ...]:
         """Where a program may have been put by a command. A grant as wide as the system is taken on trust."""
-        return tuple(path for path in (self.root, *self.extra) if not within("/usr/bin", [path]))
+        return tuple(path for path in (self.root, *self.extra, caches()) if not within("/usr/bin", [path]))
 
     @cached_property
     def tools(self) -> list[str]:
@@ -126,6 +131,11 @@ class Workspace:
     @property
     def scratch(self) -> Scratch:
         return self._shared.scratch
+
+    @property
+    def temp(self) -> Path:
+        """The run's private temporary folder, which has the same path for commands and file tools."""
+        return Path(self.scratch.tmp)
 
     @property
     def permissions(self) -> Permissions:
@@ -275,7 +285,8 @@ class Workspace:
         self, argv: Sequence[str], *, env: Mapping[str, str] | None = None
     ) -> AbstractAsyncContextManager[Confined]:
         """For a long-lived child that other code starts. It ends with the block, or with this process."""
-        from harness.confinement.commands import Command, long_lived
+        from harness.confinement.commands import Command
+        from harness.confinement.long_lived import long_lived
 
         return long_lived(self, Command(argv, env=env or {}))
 

@@ -1,0 +1,83 @@
+"""A command's output for a model: its head and tail in bounded memory, and the whole of it in a file."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from typing import BinaryIO
+
+HEAD_BYTES = 10_000
+TAIL_BYTES = 20_000
+MAX_LINE_BYTES = 64_000
+MAX_FILE_BYTES = 100_000_000
+
+ESCAPE_SEQUENCES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)|[()][0-9A-Z])")
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Capture:
+    def __init__(self, folder: Callable[[], str]) -> None:
+        """`folder` is asked for only if there is too much to show."""
+        self._folder = folder
+        self._line = self._head = self._tail = b""
+        self._size = 0
+        self._file: BinaryIO | None = None
+        self._path: str | None = None
+        self._saved = 0
+
+    def add(self, data: bytes) -> None:
+        """A line is held back until it ends, because a progress bar may yet draw over it."""
+        lines, newline, line = (self._line + data).rpartition(b"\n")
+        if b"\r" in lines:
+            lines = b"\n".join(map(_last_frame, lines.split(b"\n")))
+        self._line = _last_frame(line) + b"\r" * line.endswith(b"\r")
+        self._keep(lines + newline)
+        if len(self._line) > MAX_LINE_BYTES:
+            self._keep(self._line)
+            self._line = b""
+
+    def finish(self) -> str:
+        self._keep(_last_frame(self._line))
+        self._line = b""
+        if self._file:
+            self._file.close()
+        cut = self._size - len(self._head) - len(self._tail)
+        if not cut:
+            return _printable(self._head + self._tail)
+        if not self._saved:
+            where = "They could not be saved"
+        elif self._saved < self._size:
+            where = f"The first {self._saved:,} bytes are in {self._path}"
+        else:
+            where = f"The whole output is in {self._path}"
+        note = f"[... {cut:,} of {self._size:,} bytes left out. {where} ...]"
+        return f"{_printable(self._head)}\n{note}\n{_printable(self._tail)}"
+
+    def _keep(self, data: bytes) -> None:
+        before, self._size = self._size, self._size + len(data)
+        if self._size > HEAD_BYTES + TAIL_BYTES:
+            first = before <= HEAD_BYTES + TAIL_BYTES
+            self._save(self._head + self._tail + data if first else data, first)
+        room = HEAD_BYTES - len(self._head)
+        self._head += data[:room]
+        self._tail = (self._tail + data[room:][-TAIL_BYTES:])[-TAIL_BYTES:]
+
+    def _save(self, data: bytes, first: bool) -> None:
+        try:
+            if first:
+                descriptor, self._path = tempfile.mkstemp(".txt", "output-", self._folder())
+                self._file = os.fdopen(descriptor, "wb", buffering=0)
+            if self._file and self._saved < MAX_FILE_BYTES:
+                self._saved += self._file.write(data[: MAX_FILE_BYTES - self._saved])
+        except OSError:  # A full disk must not cost the head and the tail too.
+            if self._file:
+                self._file.close()
+            self._file = None
+
+
+def _last_frame(line: bytes) -> bytes:
+    return line.rstrip(b"\r").rpartition(b"\r")[2]
+
+
+def _printable(data: bytes) -> str:
+    return CONTROLS.sub("\ufffd", ESCAPE_SEQUENCES.sub("", data.decode(errors="replace")))

@@ -1,0 +1,28 @@
+"""What a sandbox is asked to start."""
+
+import glob
+from dataclasses import dataclass
+from functools import cache
+
+from harness.confinement.rules import Rules
+
+GPU_DEVICES = ("/dev/nvidia*", "/dev/dri", "/dev/kfd", "/dev/dxg", "/dev/accel*")
+
+
+@dataclass
+class Launch:
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+    rules: Rules
+    named: list[str]
+    """Paths of the rules as programs will name them, before links are followed."""
+    tmp: str
+    net: bool
+    sockets: list[str]
+    """Unix sockets that it may connect to."""
+
+
+@cache
+def gpu_devices() -> list[str]:
+    return [device for pattern in GPU_DEVICES for device in glob.glob(pattern)]

@@ -1,0 +1,71 @@
+"""The `shell` tool."""
+
+import re
+from typing import Annotated
+
+from msgspec import Meta
+
+from harness.confinement.workspace import Workspace
+from harness.errors import Refused
+from harness.tools.base import Tool, ToolOutput, tool
+
+DEFAULT_SECONDS = 120
+MAX_SECONDS = 86_400
+
+START = r"(?:^|[;&|(\n])[ \t]*+"
+END = r"(?=[\s;&|)]|$)"
+FORBIDDEN = {
+    r"(?:sudo|su|doas)": "commands cannot gain privileges here",
+    r"(?:shutdown|reboot|poweroff|halt|mkfs(?:\.\w+)?)": "it would act on the whole machine",
+    r"rm(?: +-[\w-]+)++ +(?:/|~/?|\$HOME/?)\*?": "it would delete far more than this task's files",
+    r":\(\) *\{ *: *\| *: *& *\} *; *:": "it would start processes without end",
+}
+"""A courtesy that saves the model a step. The sandbox is the boundary."""
+LITERAL_TEXT = re.compile(r"""'[^']*+'|"(?:[^"\\]|\\.)*+"|<<.*""", re.DOTALL)
+
+
+def shell_tool(workspace: Workspace) -> Tool:
+    async def shell(
+        command: str,
+        timeout: Annotated[float, Meta(gt=0, le=MAX_SECONDS, description="Seconds.")] = DEFAULT_SECONDS,
+    ) -> ToolOutput:
+        """Run a bash command in the working folder, in a sandbox, with no input and no terminal.
+
+        Each call is a fresh shell, and whatever it starts ends with it: start a server and use it in one
+        call. Put temporary files in $TMPDIR. Long output is cut in the middle and saved to a file.
+        """
+        return await _run(workspace, command, timeout)
+
+    return tool(shell)
+
+
+async def _run(workspace: Workspace, line: str, timeout: float) -> ToolOutput:
+    # Most agents are given this tool and many never call it.
+    from harness.confinement.capture import Capture
+    from harness.confinement.commands import Command, Execution, standard_input
+    from harness.confinement.diagnosis import diagnose
+    from harness.confinement.processes import piped_to
+
+    _refuse_forbidden(line)
+    capture = Capture(lambda: workspace.scratch.output)
+    try:
+        with standard_input(None) as nothing, piped_to(capture.add) as output:
+            outcome = await Execution(workspace, Command(line, timeout)).run([nothing, output, output])
+    finally:
+        text = capture.finish()
+    notes = outcome.notes + diagnose(workspace, text)
+    if outcome.timed_out:
+        notes.append(
+            f"Timed out after {timeout:g} s, and was stopped. Pass a larger timeout if it needs more."
+        )
+    elif outcome.code:
+        notes.append(f"exit code {outcome.code}")
+    parts = [text.removesuffix("\n")] * bool(text) + [f"[{note}]" for note in notes]
+    return ToolOutput("\n".join(parts) or "[no output]", is_error=outcome.timed_out or bool(outcome.code))
+
+
+def _refuse_forbidden(line: str) -> None:
+    code = LITERAL_TEXT.sub("''", line)
+    for pattern, reason in FORBIDDEN.items():
+        if found := re.search(f"{START}({pattern}){END}", code):
+            raise Refused(f"`{found[1]}` is forbidden: {reason}.")

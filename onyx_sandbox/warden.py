@@ -1,0 +1,202 @@
+"""Starts commands for a host, and sees to it that none of their processes outlives it.
+
+The host is large and has threads, so it never forks. It starts one warden, a small process that forks
+a supervisor for each command. The supervisor stays outside the sandbox and adopts every orphan.
+
+    host -> warden       one byte, with the descriptors: control, stdin, stdout, stderr and any to hold
+    host -> supervisor   the Plan, on the control socket
+    host -> supervisor   STOP, to end the command early
+    supervisor -> host   the exit status as one byte, once every process is gone
+    host -> supervisor   DONE. If the socket closes without it, the host died, and `rescue` is run.
+"""
+
+import contextlib
+import fcntl
+import marshal
+import os
+import select
+import signal
+import socket
+import struct
+import sys
+import time
+from collections.abc import Callable
+from typing import NoReturn, TypedDict
+
+from onyx_sandbox import die_with_parent, landlock, libc, seatbelt, seccomp
+
+STOP, DONE = b"s", b"d"
+FIRST_EXTRA = 3
+CANNOT_START, NOT_FOUND = 126, 127
+CAP_DAC_OVERRIDE = 1
+
+
+class Plan(TypedDict, total=False):
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+    extras: list[bytes | str]
+    """Descriptors from FIRST_EXTRA up: bytes to read, or a path that must have no link in it."""
+    landlock: list[tuple[str, int]]
+    seccomp: bytes
+    seatbelt: str
+    rescue: list[str]
+
+
+def encode(plan: Plan) -> bytes:
+    data = marshal.dumps(dict(plan))  # type: ignore[arg-type]
+    return struct.pack("I", len(data)) + data
+
+
+def serve() -> None:
+    """Serve the socket on standard input until the host closes it."""
+    host = socket.socket(fileno=0)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while True:
+        request, descriptors, _, _ = socket.recv_fds(host, 1, 8)
+        if not request:
+            return
+        with contextlib.suppress(OSError):  # The host sees the control socket close, and reports it.
+            _fork(_supervise, *descriptors)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def _fork(work: Callable[..., object], *arguments: object) -> int:
+    child = os.fork()
+    if child == 0:
+        try:
+            work(*arguments)
+        finally:
+            os._exit(CANNOT_START)
+    return child
+
+
+def _supervise(control: int, stdin: int, stdout: int, stderr: int, *held: int) -> None:
+    os.dup2(1, 0)
+    if sys.platform == "linux":
+        libc.prctl(libc.SET_CHILD_SUBREAPER, 1)
+    woken, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    os.set_blocking(control, True)
+    plan: Plan = marshal.loads(_receive(control, struct.unpack("I", _receive(control, 4))[0]))
+
+    leader = _fork(_start, plan, [stdin, stdout, stderr])
+    for descriptor in (stdin, stdout, stderr):
+        os.close(descriptor)
+    status = None
+    while status is None and control not in select.select([control, woken], [], [])[0]:
+        if signal.SIGTERM in os.read(woken, 4096):
+            break
+        status = _reap().get(leader)
+    _end_all(leader)
+
+    code = -signal.SIGKILL if status is None else os.waitstatus_to_exitcode(status)
+    with contextlib.suppress(OSError):
+        os.write(control, bytes([code if code >= 0 else 128 - code]))
+        while word := os.read(control, 1):
+            if word == DONE:
+                return
+    if "rescue" in plan:
+        for descriptor in held:
+            os.close(descriptor)
+        os.execv(plan["rescue"][0], plan["rescue"])
+
+
+def _receive(descriptor: int, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        data += os.read(descriptor, size - len(data)) or os._exit(0)
+    return data
+
+
+def _reap() -> dict[int, int]:
+    ended = {}
+    with contextlib.suppress(ChildProcessError):
+        while (found := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[found[0]] = found[1]
+    return ended
+
+
+def _end_all(leader: int) -> None:
+    """Kill children until none is left. The children of each one killed become this process's own."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            if os.waitpid(-1, os.WNOHANG)[0]:
+                continue
+            children = _children() if sys.platform == "linux" else [leader]
+            for child in children:
+                os.kill(child, signal.SIGKILL)
+            if children:
+                os.waitpid(-1, 0)
+            else:
+                time.sleep(0.001)
+
+
+def _children() -> list[int]:
+    me = os.getpid()
+    with contextlib.suppress(FileNotFoundError), open(f"/proc/self/task/{me}/children") as listing:
+        return [int(child) for child in listing.read().split()]
+    children = []  # Some kernels are built without that file.
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open(f"/proc/{name}/stat", "rb") as status:
+            if int(status.read().rpartition(b")")[2].split()[1]) == me:
+                children.append(int(name))
+    return children
+
+
+def _start(plan: Plan, streams: list[int]) -> NoReturn:
+    what, code = "the sandbox", CANNOT_START
+    try:
+        os.setsid()
+        signal.set_wakeup_fd(-1)
+        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        os.dup2(streams[2], 2)
+        _keep_only(streams + [_open_extra(extra) for extra in plan.get("extras", [])])
+        os.chdir(plan["cwd"])
+        if "landlock" in plan:
+            _drop_capabilities()
+            landlock.restrict(plan["landlock"])
+            seccomp.install(plan["seccomp"])
+        if "seatbelt" in plan:
+            seatbelt.restrict(plan["seatbelt"])
+        die_with_parent()
+        what, code = plan["argv"][0], NOT_FOUND
+        os.execvpe(what, plan["argv"], plan["env"])
+    except (OSError, ValueError) as error:
+        missing = code == NOT_FOUND and isinstance(error, FileNotFoundError)
+        os.write(2, os.fsencode(f"cannot start {what}: {'command not found' if missing else error}\n"))
+        os._exit(NOT_FOUND if missing else CANNOT_START)
+
+
+def _open_extra(extra: bytes | str) -> int:
+    if isinstance(extra, str):
+        return landlock.open_exactly(extra)
+    descriptor = os.memfd_create("extra")
+    os.pwrite(descriptor, extra, 0)
+    return descriptor
+
+
+def _keep_only(descriptors: list[int]) -> None:
+    """Renumber these from 0 up, and close every other."""
+    copies = [fcntl.fcntl(descriptor, fcntl.F_DUPFD, len(descriptors)) for descriptor in descriptors]
+    for number, copy in enumerate(copies):
+        os.dup2(copy, number)
+    os.closerange(len(descriptors), max(copies + descriptors) + 64)
+
+
+def _drop_capabilities() -> None:
+    """Root keeps only its way past file modes, so that a workspace mounted from another user still works."""
+    kept = 1 << CAP_DAC_OVERRIDE if os.geteuid() == 0 else 0
+    header = struct.pack("Ii", 0x20080522, 0)
+    try:
+        libc.call("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
+    except PermissionError:
+        libc.call("capset", header, bytes(24))
