@@ -86,9 +86,7 @@ class Context:
         self.messages, self.size = [], self._fixed
         for entry in (*self.head, *self.entries[self.start : at]):
             if isinstance(entry, Assistant):
-                # A vendor's signature on thinking covers all that came before it, which has now changed.
-                parts = tuple(part for part in entry.parts if not isinstance(part, Thinking))
-                self._add(msgspec.structs.replace(entry, parts=parts))
+                self._add(_without_thinking(entry))
             elif not isinstance(entry, Summary):
                 self._add(entry)
         self._floor, self._floor_is_a_guess = self.size.estimate, True
@@ -112,3 +110,15 @@ class Context:
             else:
                 del said[at]
         return [entry for at, entry in said.items() if at < self.start]
+
+
+def _without_thinking(reply: Assistant) -> Assistant:
+    """A signature on thinking covers all that came before it, so it is void after a compaction.
+
+    The vendor's marks on the other parts go too: they can refer to that thinking, and be refused without it.
+    """
+    parts = [part for part in reply.parts if not isinstance(part, Thinking)]
+    if len(parts) == len(reply.parts):
+        return reply
+    plain = tuple(msgspec.structs.replace(part, opaque=None) for part in parts)
+    return msgspec.structs.replace(reply, parts=plain)

@@ -76,7 +76,7 @@ class Output:
         for piece in pieces:
             try:
                 value = msgspec.json.decode(piece)
-            except (msgspec.DecodeError, RecursionError):
+            except (ValueError, RecursionError):
                 continue
             if self._is_wrapper(value, asked_for=constrained and self.reply_schema is self.finish_schema):
                 return await self._checked(value["result"])
