@@ -23,7 +23,7 @@ FRAMING = Size(4, 40)
 """What a chat template puts around a message, a call or a tool."""
 PREAMBLE = Size(0, 600)
 """What a vendor may add to a request, such as its own instructions for tools."""
-_IMAGE = Size(1_600, 50_000)
+IMAGE = Size(1_600, 50_000)
 
 
 def text_size(text: str) -> Size:
@@ -37,7 +37,7 @@ def entry_size(entry: Entry) -> Size:
         return text_size(entry.text).plus(FRAMING)
     if not isinstance(entry, Assistant):
         label = entry.call_id + entry.name if isinstance(entry, ToolResult) else ""
-        return text_size(label + entry.text).plus(FRAMING).plus(_IMAGE, len(entry.images))
+        return text_size(label + entry.text).plus(FRAMING).plus(IMAGE, len(entry.images))
     text = "".join(
         part.text if isinstance(part, Text | Thinking) else part.id + part.name + part.arguments
         for part in entry.parts

@@ -14,7 +14,7 @@ from harness.pairing import interrupted, unanswered
 from harness.redaction import redact
 from harness.schemas import unstring
 from harness.session import Session
-from harness.tokens import clip, entry_size
+from harness.tokens import IMAGE, clip, entry_size
 from harness.tools.base import Tool, ToolOutput
 
 RESULT_SHARE, ROUND_SHARE = 0.25, 0.35
@@ -115,4 +115,7 @@ class ToolRunner:
         tokens = max(min(room, int(self._window * RESULT_SHARE), MOST_TOKENS), LEAST_TOKENS)
         # Redact first: the cut could leave half a key, which nothing would recognise.
         text = storable(clip(redact(output.text), tokens, _ADVICE))
-        return ToolResult(call.id, call.name, text, output.images, output.is_error)
+        images = output.images[: max(tokens // IMAGE.estimate, 1)]
+        if len(images) < len(output.images):
+            text += f"\n[Only {len(images)} of {len(output.images)} images fit. Ask for fewer at a time.]"
+        return ToolResult(call.id, call.name, text, images, output.is_error)

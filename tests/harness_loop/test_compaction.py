@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support.agents import Ledger, assert_paired, echo, events_of, results_of
 from support.server import APIS, Failure, ModelServer
 
-from harness import Agent, Compaction, MemorySession, ProviderError, Usage, User, tool
+from harness import Agent, Compaction, Image, MemorySession, ProviderError, ToolOutput, Usage, User, tool
 from harness.agent import request_for
 from harness.messages import Assistant, Summary, Text, Thinking, ToolCall, ToolResult
 from harness.session import repair
@@ -176,6 +176,18 @@ async def test_huge_results_are_cut_to_fit(filler, count):
         assert result.text.startswith(f"page {number}")
         assert result.text.endswith(f"end {number}")
         assert "use offset and limit" in result.text
+
+
+async def test_a_result_of_many_images_is_cut_to_fit():
+    @tool
+    def album():
+        return ToolOutput("all", (Image("image/png", b"png"),) * 50)
+
+    agent = Agent(scripted_model([call("album"), "done"], context=20_000), tools=[album])
+    await agent.run("go")
+    [result] = results_of(agent)
+    assert len(result.images) == 3
+    assert "Only 3 of 50 images" in result.text
 
 
 async def test_compacting_on_demand():
