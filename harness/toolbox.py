@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from harness.errors import ConfigError, ToolError
-from harness.tools.settings import ImageSettings, Servers, WebSettings
+from harness.meter import Meter, unmetered
+from harness.tools.settings import ImageSettings, WebSettings, mcp_servers
 
 if TYPE_CHECKING:
     from harness.config import Settings
     from harness.confinement.workspace import Workspace
     from harness.learning.transcripts import Transcripts
-    from harness.meter import Meter
     from harness.providers.catalog import Models
     from harness.tools.base import Tool
     from harness.tools.connectors import Connector
@@ -27,6 +27,7 @@ _FOR_READERS = ("shell", "memory")
 _SET_UP = {
     "web_search": "Set `search` under [web] in config.toml.",
     "generate_image": "Set `model` and `price` under [images] in config.toml.",
+    "skill": "There are no skills: see docs/skills.md.",
     "kb_search": "Nothing is indexed: run `onyx kb add PATH`.",
 }
 
@@ -41,7 +42,7 @@ class Toolbox:
         self._models = models
         self._web = settings.section("web", WebSettings)
         self._images = settings.section("images", ImageSettings)
-        self._servers = settings.section("mcp", Servers)
+        self._servers = mcp_servers(settings)
         if self._images.model and (provider := self._images.model.partition("/")[0]) not in models.vendors:
             raise ConfigError(f"[images] in config.toml names the provider {provider!r}, which is not known.")
         self._connectors: dict[str, Connector] = {}
@@ -62,6 +63,7 @@ class Toolbox:
         Raises ConfigError for a name that is unknown or not available, and ToolError if the server
         behind a name cannot start.
         """
+        meter = meter or unmetered
         if read_only:
             workspace = workspace.narrow(read_only=True)
         if names is None:
@@ -82,6 +84,10 @@ class Toolbox:
         """What these tools add to the system prompt."""
         names = {tool.name for tool in tools}
         parts = []
+        if "skill" in names:
+            from harness.skills.tool import skills_index
+
+            parts.append(skills_index(workspace, agent))
         if "memory" in names:
             from harness.memory.tool import memory_prompt
 
@@ -91,7 +97,7 @@ class Toolbox:
     async def aclose(self) -> None:
         await asyncio.gather(*(connector.aclose() for connector in self._connectors.values()))
 
-    def _built_in(self, workspace: Workspace, meter: Meter | None, agent: str | None) -> Iterator[Tool]:
+    def _built_in(self, workspace: Workspace, meter: Meter, agent: str | None) -> Iterator[Tool]:
         from harness.tools.files import file_tools
         from harness.tools.search import search_tools
 
@@ -105,17 +111,17 @@ class Toolbox:
 
             yield from web_tools(self._web)
         if self._images.model:
-            from harness.meter import unmetered
             from harness.tools.images import image_tool
 
-            yield image_tool(workspace, self._images, self._models, meter or unmetered)
+            yield image_tool(workspace, self._images, self._models, meter)
+        from harness.skills.tool import skill_tools
+
+        yield from skill_tools(workspace, agent)
         from harness.knowledge.tool import knowledge_tools
 
         yield from knowledge_tools(workspace, self._settings, meter)
 
-    async def _named(
-        self, name: str, workspace: Workspace, meter: Meter | None, agent: str | None
-    ) -> list[Tool]:
+    async def _named(self, name: str, workspace: Workspace, meter: Meter, agent: str | None) -> list[Tool]:
         server, separator, rest = name.partition("__")
         if separator and server in self._servers:
             offered = await self._connector(server, workspace).tools()
@@ -126,6 +132,10 @@ class Toolbox:
             from harness.memory.tool import memory_tool
 
             return [memory_tool(workspace, agent)]
+        elif name.startswith("learn_"):
+            from harness.learning.tool import learning_tools
+
+            family = iter(learning_tools(workspace, self._settings, self._models, meter, self.transcripts))
         else:
             family = self._built_in(workspace, meter, agent)
         known = []

@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import functools
 import json
 import logging
 import os
@@ -35,7 +34,7 @@ for _logger in ("mcp", "client"):
 async def connect(
     settings: ServerSettings, folder: Path, untrusted: Sequence[str]
 ) -> AsyncIterator[mcp.Client]:
-    """`folder` is the server's own. Its log and its tokens are beside it, where it does not stumble on them."""
+    """`folder` is the server's own. Its log and its tokens are kept beside it."""
     folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     async with contextlib.AsyncExitStack() as stack:
         if settings.url:
@@ -52,8 +51,7 @@ async def connect(
             )
         else:
             folder.mkdir(exist_ok=True)
-            private = functools.partial(os.open, mode=0o600)
-            log = stack.enter_context(open(folder.with_suffix(".log"), "w", opener=private))
+            log = stack.enter_context(folder.with_suffix(".log").open("w"))
             transport = mcp.stdio_client(_process(settings, folder, untrusted), errlog=log)
         onyx = Implementation(name="onyx", version="1")
         yield await stack.enter_async_context(mcp.Client(transport, client_info=onyx, cache=None))

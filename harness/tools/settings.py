@@ -1,14 +1,16 @@
 """The [web], [images] and [mcp] tables. They are checked before any tool that uses them is imported."""
 
+import re
 from decimal import Decimal
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, ValidationError, convert
+
+from harness.config import Settings, onyx_home
+from harness.errors import ConfigError
 
 Url = Annotated[str, Meta(pattern=r"^https?://[^/\s]\S*\Z")]
 Host = Annotated[str, Meta(pattern=r"^([\w.-]+|\[[0-9A-Fa-f:.]+\])(:\d+)?\Z")]
-# Two underscores part a server's name from its tool's.
-ServerName = Annotated[str, Meta(pattern=r"^[A-Za-z](_?[A-Za-z0-9-])*\Z", max_length=32)]
 Seconds = Annotated[float, Meta(gt=0, le=1e7)]
 
 
@@ -57,4 +59,17 @@ class ServerSettings(Struct, forbid_unknown_fields=True):
             raise ValueError("a server needs either `command` or `url`")
 
 
-Servers = dict[ServerName, ServerSettings]
+def mcp_servers(settings: Settings) -> dict[str, ServerSettings]:
+    """Checked one by one, so that the message can say which server is at fault."""
+    servers = {}
+    for name, table in settings.mcp.items():
+        try:
+            # Two underscores part a server's name from its tool's.
+            if not re.fullmatch(r"(?=.{1,32}$)[A-Za-z](_?[A-Za-z0-9-])*", name):
+                raise ValidationError("name it with up to 32 letters, digits, hyphens and single underscores")
+            servers[name] = convert(table, ServerSettings)
+        except ValidationError as error:
+            raise ConfigError(
+                f"{onyx_home() / 'config.toml'}: in [mcp.{name}]: {error}\ndocs/tools.md lists its settings."
+            ) from None
+    return servers

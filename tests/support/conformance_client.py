@@ -25,6 +25,8 @@ class ConsentingUser(webbrowser.BaseBrowser):
 
 
 def calls_for(tools, context):
+    if os.environ["MCP_CONFORMANCE_SCENARIO"] == "json-schema-ref-no-deref":
+        return []  # Its server only lists.
     if "toolCalls" in context:
         return [(tools[f"s__{call['name']}"], call["arguments"]) for call in context["toolCalls"]]
     if echo := tools.get("s__json_schema_echo"):

@@ -3,6 +3,7 @@ import contextlib
 import json
 import os
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -20,7 +21,8 @@ from harness.tools.connectors import tool_names
 
 pytestmark = pytest.mark.anyio
 
-FAULTY = [sys.executable, str(Path(__file__).parents[1] / "support/mcp_server.py")]
+SUPPORT = Path(__file__).parents[1] / "support"
+FAULTY = [sys.executable, str(SUPPORT / "mcp_server.py")]
 
 
 def serving(command, more=""):
@@ -68,7 +70,7 @@ async def test_the_filesystem_server_and_a_read_agent(workspace, root):
             }
         with pytest.raises(ConfigError, match="read agent"):
             await box.select(workspace, ["s__write_file"], read_only=True)
-        with pytest.raises(ConfigError, match="There are: .*s__write_file"):
+        with pytest.raises(ConfigError, match=r"There are: .*s__write_file"):
             await box.select(workspace, ["s__wirte_file"])
 
 
@@ -166,6 +168,27 @@ async def test_streamable_http_with_a_token_until_the_server_dies(workspace, mon
     finally:
         process.kill()
         process.wait()
+
+
+QUICK_SCENARIOS = ["tools_call", "request-metadata", "http-custom-headers", "auth/pre-registration"]
+# Onyx puts no server's questions to a person, and publishes no client metadata document.
+UNSUPPORTED = {"elicitation-sep1034-client-defaults", "sep-2322-client-request-state", "auth/basic-cimd"}
+
+
+@pytest.mark.timeout(900)
+def test_the_conformance_suites_client_scenarios(root):
+    """All of them take minutes, so they run with ONYX_CONFORMANCE=all."""
+    suite = npm_command("conformance")
+    scenarios = QUICK_SCENARIOS
+    if os.environ.get("ONYX_CONFORMANCE") == "all":
+        listing = subprocess.run([*suite, "list", "--client"], capture_output=True, text=True, check=True)
+        scenarios = re.findall(r"- (\S+) \[20", listing.stdout)
+    client = shlex.join([sys.executable, str(SUPPORT / "conformance_client.py")])
+    command = [*suite, "client", "--command", client, "--timeout", "120000", "--scenario"]
+    failed = {name for name in scenarios if subprocess.run([*command, name], cwd=root).returncode}
+    print(f"{len(scenarios) - len(failed)} of {len(scenarios)} scenarios pass")
+    assert set(QUICK_SCENARIOS) <= set(scenarios)
+    assert failed == UNSUPPORTED.intersection(scenarios)
 
 
 @given(st.lists(st.text("a._/é", min_size=1, max_size=3) | st.text("ab", min_size=60), unique=True))
