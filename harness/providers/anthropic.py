@@ -87,7 +87,7 @@ class AnthropicReader(Reader):
                 self._counts = msgspec.to_builtins(event.message.usage)
                 self._counts.pop("output_tokens", None)  # Only the final count is worth anything.
             case "message_delta":
-                self.stop = _STOPS.get(event.delta and event.delta.stop_reason, self.stop)
+                self.stop = _STOPS.get((event.delta or _Delta()).stop_reason, self.stop)
                 self._count(event.usage or _Usage())
             case "message_stop":
                 self.whole = self.ended = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 import time
 from collections.abc import AsyncGenerator, Sequence
@@ -61,11 +62,13 @@ class Throttle:
         self._held_until = 0.0
         self._next_turn = 0.0
         self._gap = 0.0
+        self._widened_at = -math.inf
         self._queue = asyncio.Lock()
 
     def slow(self, seconds: float) -> None:
         now = time.monotonic()
-        if now >= self._held_until:  # Requests that were refused together count once.
+        if now >= max(self._held_until, self._widened_at + 1):  # Requests refused together count once.
+            self._widened_at = now
             self._gap = min(max(self._gap * 2, self.FIRST_GAP), self.WIDEST_GAP)
         self._held_until = max(self._held_until, now + seconds)
 

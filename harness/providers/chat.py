@@ -149,7 +149,7 @@ class ChatReader(Reader):
                 call.pieces.clear()  # That was a placeholder.
             else:
                 name, call = name or call.name, None
-        elif call and name not in ("", call.name) and call.whole:
+        elif call and call.name and name not in ("", call.name) and call.whole:
             call = None
         if call is None:
             self._calls.append(call := _Call(delta.index, delta.id))

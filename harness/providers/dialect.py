@@ -18,7 +18,7 @@ from harness.redaction import redact
 T = TypeVar("T")
 Stop = Literal["end", "length", "refusal"]
 
-_OPTIONAL_FIELDS = ("prompt_cache_key", "stream_options", "cache_control", "include")
+_OPTIONAL_FIELDS = ("prompt_cache_key", "stream_options", "cache_control")
 _SCHEMA_WORDS = ("schema", "response_format", "text.format", "output_config", "output format", "grammar")
 
 
@@ -112,6 +112,8 @@ class Dialect(ABC):
 
     def adapt(self, request: Request, complaint: str) -> None:
         """Compatible servers differ in what they take. Stop sending what this one names and we can spare."""
+        if "messages" in complaint and "role" in complaint:
+            return  # It quotes the whole request, so it names every field.
         self._omitted.update(name for name in _OPTIONAL_FIELDS if name in complaint)
         about_schema = any(word in complaint.lower() for word in _SCHEMA_WORDS)
         if about_schema and request.schema and request.schema not in self._refused_schemas:

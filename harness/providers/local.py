@@ -20,6 +20,7 @@ from harness.providers.base import Provider, Request
 from harness.providers.chat import Chat, ChatReader
 from harness.providers.failures import ServerFailure
 from harness.providers.history import encode
+from harness.providers.schemas import closed
 from harness.providers.vendors import Vendor
 from harness.redaction import redact
 
@@ -52,7 +53,8 @@ class LocalProvider(Provider):
         name = self._dialect.name
         if any(isinstance(message, User) and message.images for message in request.messages):
             raise ProviderError("bad_request", f"{name}: the embedded engine takes no images.")
-        body, _ = self._dialect.body(request, self._dialect.fields(request) | {"schema": request.schema})
+        schema = {"schema": request.schema and closed(request.schema)}
+        body, _ = self._dialect.body(request, self._dialect.fields(request) | schema)
         if self._engine is None or self._engine.task.done():
             self._engine = _Engine(self._source)
         engine, reader = self._engine, ChatReader(request)
@@ -119,7 +121,7 @@ class _Engine:
         finally:
             writing.cancel()
             process.stdin.close()
-            if not process.stdout.at_eof():
+            if process.returncode is None and not process.stdout.at_eof():
                 process.kill()
             await process.wait()
 

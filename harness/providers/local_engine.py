@@ -16,7 +16,7 @@ class Engine:
     def __init__(self, source: str) -> None:
         self._output = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)  # What the libraries print must not land among the replies.
-        self._writing = threading.Lock()
+        self._writing, self._asking = threading.Lock(), threading.Lock()
         self._threads = ThreadPoolExecutor(AT_ONCE)
         self._runner: Future[Any] = self._threads.submit(_load, source)
         self._wanted: set[str] = set()
@@ -35,7 +35,9 @@ class Engine:
             runner = self._runner.result()
             if number not in self._wanted:
                 return
-            for chunk in runner.send_chat_completion_request(_request(body)):
+            with self._asking:  # The runner takes one request at a time, and then works on them together.
+                chunks = runner.send_chat_completion_request(_request(body))
+            for chunk in chunks:
                 if number not in self._wanted:
                     return  # The engine stops generating once nobody holds the stream.
                 self._send(number, json.dumps(_plain(chunk)))

@@ -29,7 +29,7 @@ MAX_ERROR_BYTES = 64_000
 MAX_MESSAGE_CHARACTERS = 1_000
 CONNECT_SECONDS = 30
 LINGER_SECONDS = 0.25
-LONGEST_HOLD_SECONDS = 120
+USUAL_HOLD_SECONDS, LONGEST_HOLD_SECONDS = 0.5, 120
 
 _DIALECTS: dict[str, type[Dialect]] = {
     "openai-chat": Chat,
@@ -162,7 +162,9 @@ class RemoteProvider(Provider):
     def _explain(self, failure: ServerFailure, *, rejected: bool = True) -> ProviderError:
         kind, wait, name = failure.kind, failure.retry_after, self._dialect.name
         if kind == "retry" and failure.status in (429, 529):
-            self._server.throttle.slow(min(wait or 0, LONGEST_HOLD_SECONDS))
+            self._server.throttle.slow(
+                min(USUAL_HOLD_SECONDS if wait is None else wait, LONGEST_HOLD_SECONDS)
+            )
         said = " ".join(redact(failure.message).split())[:MAX_MESSAGE_CHARACTERS]
         advice = ""
         if kind == "auth":

@@ -6,6 +6,7 @@ a free list of httpx's own transports instead. benchmarks/providers.py compares 
 """
 
 import asyncio
+import select
 import ssl
 import time
 import urllib.request
@@ -16,11 +17,13 @@ from typing import cast
 import httptools
 import httpx
 
+from harness.errors import ConfigError
 from harness.providers.vendors import is_loopback
 
 KEEP_ALIVE_SECONDS = 30
 MAX_UNREAD_BYTES = 1_000_000
 MAX_HEAD_BYTES = 1_000_000
+BURST, BURST_SECONDS = 16, 0.005
 
 
 def transport_for(url: httpx.URL) -> httpx.AsyncBaseTransport:
@@ -28,14 +31,24 @@ def transport_for(url: httpx.URL) -> httpx.AsyncBaseTransport:
     proxy = proxies.get(url.scheme) or proxies.get("all")
     if not proxy or urllib.request.proxy_bypass(url.netloc.decode()):
         return DirectTransport()
-    return StockTransports(proxy if "://" in proxy else f"http://{proxy}")
+    try:
+        return StockTransports(proxy if "://" in proxy else f"http://{proxy}")
+    except (ValueError, ImportError, httpx.InvalidURL) as error:
+        raise ConfigError(
+            f"The proxy in {url.scheme.upper()}_PROXY or ALL_PROXY cannot be used: {error}"
+        ) from None
 
 
 class _Transport(httpx.AsyncBaseTransport):
     @cached_property
     def tls(self) -> ssl.SSLContext:
         """Loading the certificates takes longer than a whole call on loopback."""
-        return httpx.create_ssl_context()
+        try:
+            return httpx.create_ssl_context()
+        except OSError as error:
+            raise ConfigError(
+                f"The certificates in SSL_CERT_FILE or SSL_CERT_DIR cannot be read: {error}"
+            ) from None
 
 
 class DirectTransport(_Transport):
@@ -56,12 +69,7 @@ class DirectTransport(_Transport):
     def _reuse(self) -> "_Connection | None":
         while self._idle:
             connection = self._idle.pop()
-            fresh = time.monotonic() - connection.idle_since < KEEP_ALIVE_SECONDS
-            if (
-                fresh
-                and connection.loop is asyncio.get_running_loop()
-                and not connection.transport.is_closing()
-            ):
+            if connection.usable():
                 return connection
             connection.discard()
         return None
@@ -90,7 +98,7 @@ class DirectTransport(_Transport):
 class _Connection(asyncio.Protocol):
     def __init__(self, release: Callable[["_Connection"], None]) -> None:
         self.loop = asyncio.get_running_loop()
-        self.idle_since = 0.0
+        self._idle_since = 0.0
         self._release = release
         self._body: _Body | None = None
 
@@ -107,6 +115,15 @@ class _Connection(asyncio.Protocol):
         if self._body:
             self._body.hang_up(exc)
 
+    def usable(self) -> bool:
+        """A request that meets a closed connection is never resent here: the server may have billed it."""
+        fresh = time.monotonic() - self._idle_since < KEEP_ALIVE_SECONDS
+        if not fresh or self.loop is not asyncio.get_running_loop() or self.transport.is_closing():
+            return False
+        closing = select.poll()  # A busy loop may not have seen it yet.
+        closing.register(self.transport.get_extra_info("socket"), select.POLLIN)
+        return not closing.poll(0)
+
     async def exchange(self, request: httpx.Request, patience: float) -> httpx.Response:
         lines = [b"%b %b HTTP/1.1" % (request.method.encode(), request.url.raw_path)]
         lines += [b"%b: %b" % header for header in request.headers.raw]
@@ -121,7 +138,7 @@ class _Connection(asyncio.Protocol):
     def finish(self, reusable: bool) -> None:
         self._body = None
         if reusable and not self.transport.get_write_buffer_size():
-            self.idle_since = time.monotonic()
+            self._idle_since = time.monotonic()
             self.transport.resume_reading()
             self._release(self)
         else:
@@ -179,7 +196,9 @@ class _Body(httpx.AsyncByteStream):
 
     def on_message_complete(self) -> None:
         self._complete = bool(self.status)
-        self._reusable = self._complete and self._parser.should_keep_alive()
+        # llama.cpp promises to keep the connection, and closes it after a stream.
+        honest = (b"Server", b"llama.cpp") not in self.headers
+        self._reusable = self._complete and self._parser.should_keep_alive() and honest
 
     def _wake(self, error: httpx.TransportError | None = None) -> None:
         self._error = self._error or error
@@ -201,10 +220,18 @@ class _Body(httpx.AsyncByteStream):
             timer.cancel()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
+        wakes, since = 0, time.monotonic()
         while self._chunks or not self._complete:
             if self._chunks:
                 chunks, self._chunks, self._unread = self._chunks, [], 0
                 yield b"".join(chunks)
+                continue
+            if (wakes := wakes + 1) == BURST:
+                # Waking for a delta costs more than reading it, so let a very fast stream pile up.
+                if time.monotonic() - since < BURST_SECONDS:
+                    self._connection.transport.pause_reading()
+                    await asyncio.sleep(BURST_SECONDS)
+                wakes, since = 0, time.monotonic()
             else:
                 await self.more()
 
@@ -218,7 +245,7 @@ class StockTransports(_Transport):
 
     def __init__(self, proxy: str | None) -> None:
         self._proxy = proxy
-        self._idle: list[httpx.AsyncHTTPTransport] = []
+        self._idle = [httpx.AsyncHTTPTransport(self.tls, proxy=proxy)]
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         transport = self._idle.pop() if self._idle else httpx.AsyncHTTPTransport(self.tls, proxy=self._proxy)

@@ -1,0 +1,64 @@
+"""`local/…` with the real engine and a real model."""
+
+import asyncio
+import json
+from contextlib import aclosing
+from importlib.util import find_spec
+
+import pytest
+from support import llama
+from support.needs import missing
+
+from harness.config import Settings
+from harness.errors import ConfigError, ProviderError
+from harness.messages import User
+from harness.providers.base import Request
+from harness.providers.catalog import TINY_MODEL, Models
+
+pytestmark = pytest.mark.anyio
+
+MOOD = {
+    "type": "object",
+    "properties": {"mood": {"$ref": "#/$defs/Mood"}},
+    "required": ["mood"],
+    "$defs": {"Mood": {"enum": ["good", "bad"]}},
+}
+
+
+@pytest.fixture
+async def models():
+    if not find_spec("mistralrs"):
+        missing("the extra `local` is not installed")
+    async with aclosing(Models(Settings())) as models:
+        yield models
+
+
+async def test_typed_replies_at_once_then_a_cancel_then_overflow(models):
+    llama.model_folder()
+    model = models.get(TINY_MODEL)
+    assert model.price.free and model.context == 8192
+
+    requests = [Request("", [User(f"Good {n}!")], max_output=40, schema=MOOD) for n in range(3)]
+    for reply in await asyncio.gather(*map(model.provider.complete, requests)):
+        assert json.loads(reply.text) in ({"mood": "good"}, {"mood": "bad"})
+        assert reply.stop == "end" and reply.usage.input > 0
+
+    # As many endless replies as the engine has threads: were they not stopped, nothing else would run.
+    endless = Request("", [User("Go")], max_output=8000, schema={"type": "string", "minLength": 50_000})
+    streams = [model.provider.stream(endless) for _ in range(8)]
+    await asyncio.gather(*map(anext, streams))
+    for stream in streams:
+        await stream.aclose()
+
+    with pytest.raises(ProviderError) as caught:
+        await model.provider.complete(Request("", [User("word " * 9000)]))
+    assert caught.value.kind == "overflow"
+
+
+async def test_a_folder_that_is_no_model_fails_with_the_engines_words(models, tmp_path):
+    with pytest.raises(ConfigError, match=r"config\.json"):
+        models.get(f"local/{tmp_path}")
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(ProviderError) as caught:
+        await models.get(f"local/{tmp_path}").provider.complete(Request("", [User("Hello")]))
+    assert caught.value.kind == "bad_request"

@@ -1,0 +1,167 @@
+"""llama.cpp's server with a tiny real model: an implementation of all three APIs that is not ours.
+
+It is found in $ONYX_TEST_LLAMA_SERVER or on PATH. The model is converted once, into the checkout's .cache/.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import struct
+import subprocess
+import tempfile
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+import httpx
+from filelock import FileLock
+
+from support.needs import missing
+
+REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CACHE = Path(__file__).parents[2] / ".cache"
+CONTEXT = 2048
+KEY = "llama-test-key-1"
+
+# The model's own template drops tools. This one writes them the way llama.cpp knows from Hermes models.
+TEMPLATE = r"""
+{%- macro turn(role, text) %}{{ '<|im_start|>' ~ role ~ '\n' ~ text ~ '<|im_end|>\n' }}{% endmacro %}
+{%- macro block(tag, text) %}{{ '<' ~ tag ~ '>\n' ~ text ~ '\n</' ~ tag ~ '>' }}{% endmacro %}
+{%- if tools %}
+  {%- set listing %}{% for tool in tools %}{{ tool | tojson }}{% endfor %}{% endset %}
+  {%- set form = block('tool_call', '{"name": <function-name>, "arguments": <args-json-object>}') %}
+  {%- set offer = 'You can call these tools:\n' ~ block('tools', listing) %}
+  {{- turn('system', offer ~ '\nTo call one, reply:\n' ~ form) }}
+{%- endif %}
+{%- for message in messages %}
+  {%- if message.role == 'tool' %}
+    {{- turn('user', block('tool_response', message.content)) }}
+  {%- else %}
+    {%- set calls %}
+      {%- for call in message.tool_calls or [] %}
+        {%- set arguments = call.function.arguments | tojson %}
+        {{- '' if loop.first else '\n' }}
+        {{- block('tool_call', '{"name": "' ~ call.function.name ~ '", "arguments": ' ~ arguments ~ '}') }}
+      {%- endfor %}
+    {%- endset %}
+    {{- turn(message.role, (message.content or '') ~ calls) }}
+  {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}
+""".strip()
+
+
+def model_folder():
+    """The tiny model as Hugging Face serves it."""
+    if not find_spec("huggingface_hub"):
+        missing("huggingface-hub is not installed")
+    from huggingface_hub import snapshot_download
+
+    from harness.providers.local_engine import MODEL_FILES, OTHER_FORMATS
+
+    try:
+        return Path(snapshot_download(REPO, allow_patterns=MODEL_FILES, ignore_patterns=OTHER_FORMATS))
+    except OSError as error:
+        return missing(f"{REPO} cannot be downloaded: {error}")
+
+
+def gguf_file():
+    CACHE.mkdir(exist_ok=True)
+    path = CACHE / "smollm2-135m-q8.gguf"
+    with FileLock(f"{path}.lock"):
+        if not path.exists():
+            if not find_spec("gguf"):
+                missing("gguf is not installed")
+            _convert(model_folder(), path.with_suffix(".part"))
+            path.with_suffix(".part").rename(path)
+    return path
+
+
+def _convert(folder, target):
+    import gguf
+
+    config = json.loads((folder / "config.json").read_bytes())
+    writer = gguf.GGUFWriter(target, "llama")
+    for add, key in (
+        (writer.add_block_count, "num_hidden_layers"),
+        (writer.add_context_length, "max_position_embeddings"),
+        (writer.add_embedding_length, "hidden_size"),
+        (writer.add_feed_forward_length, "intermediate_size"),
+        (writer.add_head_count, "num_attention_heads"),
+        (writer.add_head_count_kv, "num_key_value_heads"),
+        (writer.add_rope_freq_base, "rope_theta"),
+        (writer.add_layer_norm_rms_eps, "rms_norm_eps"),
+    ):
+        add(config[key])
+    _add_vocabulary(writer, folder)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    head_size = config["hidden_size"] // config["num_attention_heads"]
+    for name, weights in _tensors(folder / "model.safetensors"):
+        if ".q_proj." in name or ".k_proj." in name:
+            # Hugging Face rotates a head's first half against its second; llama.cpp rotates neighbours.
+            halves = weights.reshape(-1, 2, head_size // 2, weights.shape[1])
+            weights = halves.transpose(0, 2, 1, 3).reshape(weights.shape)
+        kind = gguf.GGMLQuantizationType["Q8_0" if weights.ndim == 2 else "F32"]
+        writer.add_tensor(names.get_name(name, (".weight",)), gguf.quantize(weights, kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _add_vocabulary(writer, folder):
+    import gguf
+
+    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
+    by_number = {number: token for token, number in tokenizer["model"]["vocab"].items()}
+    control = {token["id"] for token in tokenizer["added_tokens"]}
+    numbers = range(len(by_number))
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_add_bos_token(False)
+    writer.add_token_list([by_number[number] for number in numbers])
+    writer.add_token_types([gguf.TokenType["CONTROL" if n in control else "NORMAL"].value for n in numbers])
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer)
+
+
+def _tensors(path):
+    import gguf
+    import numpy
+
+    with path.open("rb") as file:
+        index = json.loads(file.read(struct.unpack("<Q", file.read(8))[0]))
+        content = numpy.fromfile(file, numpy.uint8)
+    index.pop("__metadata__", None)
+    for name, entry in index.items():
+        stored = content[slice(*entry["data_offsets"])]
+        yield name, gguf.dequantize(stored, gguf.GGMLQuantizationType[entry["dtype"]]).reshape(entry["shape"])
+
+
+@contextlib.contextmanager
+def llama_server():
+    """Yields the base URL. The server wants `KEY`, and always picks the likeliest token."""
+    program = os.environ.get("ONYX_TEST_LLAMA_SERVER") or shutil.which("llama-server")
+    if not program:
+        missing("llama-server is not on PATH or in $ONYX_TEST_LLAMA_SERVER")
+    command = [program, "--model", gguf_file(), "--jinja", "--chat-template", TEMPLATE, "--api-key", KEY]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command += (
+        f"--host 127.0.0.1 --port {port} --ctx-size {CONTEXT} --parallel 1 --threads 1 --temp 0".split()
+    )
+    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+        try:
+            while not _is_up(port):
+                assert process.poll() is None, os.pread(log.fileno(), 1_000_000, 0).decode()[-3000:]
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            process.kill()
+
+
+def _is_up(port):
+    with contextlib.suppress(httpx.TransportError):
+        return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
+    return False
