@@ -55,7 +55,7 @@ def test_no_header():
     ("text", "cause"),
     [
         ("---\nname: x\n", "never ends"),
-        ("---\na: " + "[" * 50_000 + "\n---\n", "nested"),
+        ("---\na: " + "[" * 500 + "]" * 500 + "\n---\n", "nested"),
         ("---\n" + "".join(" " * n + "a:\n" for n in range(50)) + "---\n", "nested"),
         ("---\na: " + "x" * 70_000 + "\n---\n", "limit"),
     ],

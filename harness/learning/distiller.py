@@ -1,0 +1,52 @@
+"""Facts, from new transcript into memory."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from harness.learning.actions import Remember
+from harness.learning.work import Wish, Work, shown
+from harness.memory.notes import CAPS, TARGETS, WHAT_TO_SAVE, Notes, Target
+from harness.memory.scan import find_fault
+
+TASK = f"""You keep an agent's memory. Read its new transcript, failed tool calls included, and list the
+facts that its memory lacks. Most transcripts hold none. {WHAT_TO_SAVE}
+Procedures are not facts: they become skills later. To correct an entry, or to shorten it when there is no
+room, quote part of it in `replaces`. The caps, in characters: {CAPS}."""
+
+
+class Fact(Struct):
+    target: Target
+    text: str
+    evidence: Annotated[str, Meta(description="The words of the transcript that show it.")] = ""
+    replaces: str = ""
+
+    @property
+    def action(self) -> Remember:
+        return Remember(self.target, self.text, self.replaces)
+
+
+class Facts(Struct):
+    facts: Annotated[list[Fact], Meta(max_length=20)]
+
+
+async def distil(work: Work) -> None:
+    transcript, progress = await work.new_turns()
+    memory: dict[str, str] = {target: Notes(work.trial(), work.agent, target).text for target in TARGETS}
+
+    def check(answer: Facts) -> None:
+        work.trial(*(fact.action for fact in answer.facts if not find_fault(fact.text)))
+
+    answer = await work.ask(TASK, shown({**memory, "transcript": transcript}), Facts, check)
+    draft = work.trial()
+    wishes = []
+    for fact in answer.facts:
+        # One poisoned fact must not hold up the others, nor have the same transcript paid for again.
+        if fault := find_fault(fact.text):
+            work.report.append(f"Refused a fact that holds {fault}.")
+            continue
+        before = dict(draft.change.edits)
+        fact.action.apply(draft, work.agent, work.library)
+        if draft.change.edits != before:
+            wishes.append(Wish(f"remember: {fact.text}", fact.action, fact.evidence, new=True))
+    await work.settle(wishes, progress)

@@ -1,0 +1,1 @@
+"""What agents remember, and the history of every change to it."""

@@ -1,0 +1,183 @@
+"""The one way that Onyx changes what it has learned: snapshot, apply, record.
+
+A change holds each file as it was and as it will be. It is first saved whole as `pending.json`, then
+applied file by file, then renamed into the project's history. Whoever next takes the lock finishes a change
+that a crash cut short, so a change happens entirely or not at all, and once.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from harness.atomic import write_atomically
+from harness.config import onyx_home
+from harness.errors import ToolError
+from harness.memory.files import File, Tree, decode, is_inside, read_file, read_tree, readable
+from harness.memory.folders import Project, learned_root
+from harness.memory.scan import scan
+from harness.memory.three_way import in_style_of, merge_files
+
+
+class Edit(Struct):
+    before: File | None
+    after: File | None
+
+
+class Change(Struct):
+    id: str
+    time: datetime
+    author: str
+    title: str
+    project: str
+    edits: dict[str, Edit] = {}
+    """By path under $ONYX_HOME."""
+    bookkeeping: dict[str, File | None] = {}
+    """Offsets and queue entries. They land with the edits, and undo leaves them alone."""
+    evidence: str = ""
+    undoes: str | None = None
+    version: Literal[1] = 1
+
+
+class Draft:
+    """A change being put together. Reads see its earlier writes, and the disk sees nothing yet."""
+
+    def __init__(self, project: Project, author: str, title: str, within: Path | None = None) -> None:
+        self.project = project
+        self.change = Change(os.urandom(4).hex(), datetime.now(UTC), author, title, project.folder.name)
+        self._home = onyx_home()
+        self._within = within
+
+    def read(self, path: Path) -> File | None:
+        edit = self.change.edits.get(self._key(path))
+        return edit.after if edit else read_file(path)
+
+    def put(self, path: Path, file: File | None) -> None:
+        """Write exact bytes, or delete."""
+        if self._within and not is_inside(path, self._within):
+            raise ToolError(f"{self.change.author} may write only in {self._within}, so not {path}.")
+        edit = self.change.edits.pop(self._key(path), None)
+        before = edit.before if edit else read_file(path)
+        if before != file:
+            self.change.edits[self._key(path)] = Edit(before, file)
+
+    def text(self, path: Path) -> str:
+        return readable(self.read(path), path)
+
+    def write(self, path: Path, text: str) -> None:
+        """Write text that an agent will be told. Its new lines are scanned."""
+        old = self.read(path)
+        known = set(readable(old, path).split("\n"))
+        scan("\n".join(line for line in text.split("\n") if line not in known))
+        self.put(path, File(in_style_of((old and old.text) or "", text).encode()))
+
+    def tree(self, folder: Path) -> Tree:
+        prefix = f"{self._key(folder)}/"
+        edits = self.change.edits.items()
+        edited = {key.removeprefix(prefix): edit.after for key, edit in edits if key.startswith(prefix)}
+        return {name: file for name, file in {**read_tree(folder), **edited}.items() if file}
+
+    def put_tree(self, folder: Path, tree: Tree) -> None:
+        for name in sorted({*self.tree(folder), *tree}):
+            self.put(folder / name, tree.get(name))
+
+    def keep_books(self, path: Path, file: File | None) -> None:
+        self.change.bookkeeping[self._key(path)] = file
+
+    def _key(self, path: Path) -> str:
+        return path.relative_to(self._home).as_posix()
+
+
+@contextmanager
+def changing(project: Project, author: str, title: str, within: Path | None = None) -> Iterator[Draft]:
+    """Commit the draft when the block ends without an error. It holds the lock, so never await inside."""
+    with locked():
+        draft = Draft(project, author, title, within)
+        yield draft
+        if draft.change.edits or draft.change.bookkeeping:
+            write_atomically(_pending(), msgspec.json.encode(draft.change))
+            _sync(learned_root())
+            _finish(draft.change)
+
+
+@contextmanager
+def locked() -> Iterator[None]:
+    try:
+        with file_lock(learned_root() / ".lock"):
+            if _pending().exists():
+                _recover(decode(_pending().read_bytes(), Change, _pending()))
+            yield
+    except OSError as error:
+        raise ToolError(
+            f"Cannot write under {learned_root()}: {error}. Put that right and try again."
+        ) from None
+
+
+def file_lock(path: Path, timeout: float = -1) -> AbstractContextManager[object]:
+    """Raises TimeoutError. The system frees the lock when its holder dies."""
+    from filelock import FileLock
+
+    learned_root().mkdir(0o700, parents=True, exist_ok=True)
+    return FileLock(path, timeout=timeout)
+
+
+def settle() -> None:
+    """Call before reading, so as not to see half of a change."""
+    if _pending().exists():
+        with locked():
+            pass
+
+
+def _pending() -> Path:
+    return learned_root() / "pending.json"
+
+
+def _recover(change: Change) -> None:
+    for key in [*change.edits, *change.bookkeeping]:
+        for leftover in (onyx_home() / key).parent.glob(f".{'[0-9a-f]' * 16}.tmp"):
+            leftover.unlink()
+    _finish(change)
+
+
+def _finish(change: Change) -> None:
+    home = onyx_home()
+    # Deletions go first, because a folder may take a file's place.
+    for key, edit in sorted(change.edits.items(), key=lambda item: item[1].after is not None):
+        # A person may have edited the file since a crash. Where that conflicts, theirs stays.
+        with suppress(ValueError):
+            _store(home / key, merge_files(edit.before, read_file(home / key), edit.after))
+    for key, file in change.bookkeeping.items():
+        _store(home / key, file)
+    if change.edits:
+        history = learned_root() / change.project / "history"
+        history.mkdir(parents=True, exist_ok=True)
+        _pending().replace(history / f"{change.time:%Y%m%dT%H%M%S%f}-{change.id}.json")
+    else:
+        _pending().unlink()
+    _sync(learned_root())
+
+
+def _store(path: Path, file: File | None) -> None:
+    if file:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Through a link, since people keep such files in a repository of their own.
+        write_atomically(os.path.realpath(path), file.data, 0o755 if file.executable else 0o644)
+        _sync(path.parent)
+    elif not path.is_dir():
+        with suppress(FileNotFoundError, NotADirectoryError):
+            path.unlink()
+        with suppress(OSError):
+            os.removedirs(path.parent)
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Skills: folders with a SKILL.md, from packs, people and learning."""

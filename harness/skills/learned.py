@@ -1,0 +1,130 @@
+"""The learned library: skills that learning wrote, and its forks of other people's.
+
+skills/NAME/                 the skill
+skills/.records/NAME.json    who wrote it, and for a fork its source and the gate's baseline
+skills/.pristine/NAME/       the version of the source that was last merged: the merge base
+skills/.quarantine/NAME-ID/  a copy that failed the gate
+"""
+
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from harness.errors import ToolError
+from harness.memory.changes import Draft
+from harness.memory.files import Tree, decode, digest, encode, read_file
+from harness.memory.folders import Project
+from harness.skills.gate import Baseline, headings
+from harness.skills.skill import MAIN, MAX_MAIN_BYTES, Origin, Skill, main_file, relocate, render
+
+LEARNED_HEADING = "Learned"
+
+
+class Fork(Struct):
+    origin: Origin
+    spellings: list[str]
+    """The ways in which the source may name its own folder."""
+    source_hash: str
+    baseline: Baseline
+
+
+class Record(Struct):
+    agent: str
+    copy_hash: str = ""
+    """Of the folder as Onyx last wrote it. If the folder differs, a person has edited it."""
+    edited: bool = False
+    """A person had edited it before Onyx last wrote to it."""
+    polished: bool = False
+    fork: Fork | None = None
+    version: Literal[1] = 1
+
+
+def read_record(library: str | Path, name: str) -> Record | None:
+    path = f"{library}/.records/{name}.json"
+    file = read_file(path)
+    return decode(file.data, Record, path) if file else None
+
+
+class Learned:
+    """One folder of the library, as a draft sees it. Every write ends with `seal`."""
+
+    def __init__(self, draft: Draft, name: str) -> None:
+        self.draft = draft
+        self.name = name
+        library = draft.project.skills
+        self.folder = library / name
+        self.pristine = library / ".pristine" / name
+        self._record_path = library / ".records" / f"{name}.json"
+        # A record whose folder a person deleted says nothing of the next skill of that name.
+        self.record = (read_record(library, name) if self.tree else None) or Record("")
+        if self.tree and self.record.copy_hash != digest(self.tree):
+            self.record.edited = True
+
+    @property
+    def tree(self) -> Tree:
+        return self.draft.tree(self.folder)
+
+    def write(self, agent: str, description: str, trigger: str, steps: str) -> None:
+        self.record.agent = self.record.agent or agent
+        self.draft.write(self.folder / MAIN, render(self.name, description, trigger, steps))
+        self.seal()
+
+    def extend(self, agent: str, steps: str, source: Skill) -> None:
+        """Add to the end of the skill, and so lose nothing. What is not the library's own is forked first."""
+        original = source.origin != "learned"
+        if original and self.tree:
+            raise ToolError(f"{self.folder} is in the way of a fork of {source.path}. Move it away.")
+        if steps.strip() in source.body():
+            return
+        if original:
+            files = source.files()
+            self.rebase(source, files, relocate(files, spellings(source, self.draft.project), self.folder))
+        path = self.folder / (main_file(self.tree) or MAIN)
+        text = self.draft.text(path)
+        heading = "" if headings(text)[-1:] == [LEARNED_HEADING.casefold()] else f"## {LEARNED_HEADING}\n\n"
+        gap = "\n" if text.endswith("\n") else "\n\n"
+        self.draft.write(path, f"{text}{gap}{heading}{steps.strip()}\n")
+        self.record.agent = self.record.agent or agent
+        self.record.polished = False
+        self.seal()
+
+    def rebase(self, source: Skill, files: Tree, copy: Tree) -> None:
+        """Store `copy`, which has taken in this version of the source, and set both baselines anew."""
+        self.draft.put_tree(self.pristine, files)
+        self.draft.put_tree(self.folder, copy)
+        names = spellings(source, self.draft.project)
+        self.record.fork = Fork(source.origin, names, digest(files), Baseline.of(copy))
+        self.seal()
+
+    def seal(self) -> None:
+        tree = self.tree
+        if len(tree[main_file(tree) or MAIN].data) > MAX_MAIN_BYTES:
+            raise ToolError(f"The skill {self.name} would be over the limit of {MAX_MAIN_BYTES:,} bytes.")
+        self.record.copy_hash = digest(tree)
+        self.draft.put(self._record_path, encode(self.record))
+
+    def remove(self) -> None:
+        self.draft.put_tree(self.folder, {})
+        self.draft.put_tree(self.pristine, {})
+        self.draft.put(self._record_path, None)
+
+    def gate_fault(self) -> str | None:
+        return self.record.fork.baseline.fault_in(self.tree) if self.record.fork else None
+
+    def quarantine(self) -> Path:
+        place = self.folder.with_name(".quarantine") / f"{self.name}-{self.draft.change.id}"
+        self.draft.put_tree(place, self.tree)
+        self.remove()
+        return place
+
+
+def spellings(skill: Skill, project: Project) -> list[str]:
+    if not skill.path:
+        return []
+    path = Path(skill.path)
+    starts = [(project.checkout, ""), (project.root, ""), (Path.home(), "~/"), (Path.home(), "$HOME/")]
+    names = [f"{prefix}{path.relative_to(start)}" for start, prefix in starts if path.is_relative_to(start)]
+    if skill.origin == "pack":
+        names.append(f"skills/{path.name}")
+    return sorted({str(path), str(path.resolve()), *names})

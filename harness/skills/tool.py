@@ -1,0 +1,156 @@
+"""What an agent gets of the skills: their index, the `skill` tool, and a tool for each declared script."""
+
+import logging
+import os
+import re
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta
+
+from harness.confinement.workspace import Workspace
+from harness.errors import ToolError
+from harness.memory.files import Tree, is_inside, readable
+from harness.memory.folders import Project, learned_root
+from harness.skills.learned import spellings
+from harness.skills.library import load_library, made_skills
+from harness.skills.skill import Skill, load_skill, main_file, relocate
+from harness.tools.base import Tool, ToolOutput, tool
+
+INDEX_CHARS = 24_000
+FRESH_SECONDS = 2
+SCRIPT_SECONDS = 600
+LISTED_FILES = 100
+
+_INTERPRETERS = {
+    ".py": "python3",
+    ".sh": "bash",
+    ".js": "node",
+    ".cjs": "node",
+    ".mjs": "node",
+    ".rb": "ruby",
+}
+
+
+@dataclass(frozen=True)
+class _Seen:
+    """The library is read once for a crowd of agents that start together."""
+
+    stamp: object
+    index: str
+    scripted: list[Skill]
+
+
+_seen: dict[tuple[Path, str | None], tuple[float, _Seen]] = {}
+_reported: set[str] = set()
+
+
+def skills_index(workspace: Workspace, agent: str | None) -> str:
+    return _look(workspace, agent).index
+
+
+def skill_tools(workspace: Workspace, agent: str | None) -> list[Tool]:
+    """Empty when there are no skills."""
+    seen = _look(workspace, agent)
+    if not seen.index:
+        return []
+
+    def skill(
+        name: Annotated[str, Meta(description="Leave it out to list every skill.")] = "",
+        file: Annotated[str, Meta(description="One of the skill's other files, to read that.")] = "",
+    ) -> str:
+        """Load a skill's instructions. Do so before you start on a task that its description fits."""
+        project = Project.at(workspace.root)
+        library = load_library(project, agent)
+        if not name:
+            return "\n".join(index_line(skill) for skill in library.skills.values() if skill.listed)
+        return _load(library.get(name), file, workspace, project)
+
+    scripts = [_script_tool(workspace, owner, name) for owner in seen.scripted for name in owner.scripts]
+    return [tool(skill, read_only=True), *scripts]
+
+
+def index_line(skill: Skill) -> str:
+    return f"- {skill.name}: {skill.description}" + (f" Use when: {skill.trigger}" if skill.trigger else "")
+
+
+def _look(workspace: Workspace, agent: str | None) -> _Seen:
+    # Every change of Onyx's own touches the learned folder, and so shows at once.
+    root = learned_root()
+    stamp = (root, root.stat().st_mtime_ns if root.exists() else 0, len(made_skills(agent)))
+    expires, seen = _seen.get((workspace.root, agent), (0, None))
+    if seen is None or seen.stamp != stamp or time.monotonic() > expires:
+        library = load_library(Project.at(workspace.root), agent)
+        for problem in library.problems:
+            if problem not in _reported:
+                _reported.add(problem)
+                logging.getLogger(__name__).warning("%s", problem)
+        listed = [skill for _, skill in sorted(library.skills.items()) if skill.listed]
+        seen = _Seen(stamp, index(listed), [skill for skill in listed if skill.scripts])
+        _seen[workspace.root, agent] = (time.monotonic() + FRESH_SECONDS, seen)
+    return seen
+
+
+def index(skills: list[Skill]) -> str:
+    """A large library gets shorter lines, so that no skill is left out."""
+    if not skills:
+        return ""
+    lines = [index_line(skill) for skill in skills]
+    if sum(map(len, lines)) > INDEX_CHARS:
+        width = INDEX_CHARS // len(lines)
+        lines = [line[: max(width, len(skill.name) + 2)] for skill, line in zip(skills, lines, strict=True)]
+    return "\n".join(["# Skills\n\nWhen one fits the task, load it with the `skill` tool first.\n", *lines])
+
+
+def _load(skill: Skill, file: str, workspace: Workspace, project: Project) -> str:
+    if not skill.path:
+        return skill.body()
+    tree = skill.files()
+    others = sorted(set(tree) - {main_file(tree)})
+    listing = ", ".join(others[:LISTED_FILES]) or "none"
+    if file:
+        if os.path.normpath(file) not in tree:
+            raise ToolError(f"The skill {skill.name} has no file {file!r}. Its other files: {listing}.")
+        return readable(tree[os.path.normpath(file)], file)
+    if not others:
+        return skill.body()
+    if not (skill.origin == "project" and is_inside(skill.path, workspace.root)):
+        skill = load_skill(_lend(skill, tree, workspace, project), skill.origin) or skill
+    return f"{skill.body()}\n\nThe skill's files are in {skill.path}: {listing}"
+
+
+def _lend(skill: Skill, tree: Tree, workspace: Workspace, project: Project) -> str:
+    """Commands cannot read where skills are kept, so they get a copy that they can read and not change."""
+    folder = Path(tempfile.mkdtemp(dir=workspace.scratch.output), skill.name)
+    for name, file in relocate(tree, spellings(skill, project), folder).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(file.data)
+        (folder / name).chmod(0o755 if file.executable else 0o644)
+    return str(folder)
+
+
+def _script_tool(workspace: Workspace, skill: Skill, name: str) -> Tool:
+    path, _, description = skill.scripts[name].partition(" ")
+
+    async def script(
+        arguments: tuple[str, ...] = (), input: Annotated[str, Meta(description="Standard input.")] = ""
+    ) -> ToolOutput:
+        folder = Path(skill.path).resolve()
+        program = folder / path
+        if not (program.is_file() and is_inside(program, folder)):
+            raise ToolError(f"The skill {skill.name} declares {path}, which is not a file in its folder.")
+        interpreter = None if os.access(program, os.X_OK) else _INTERPRETERS.get(program.suffix, "sh")
+        command = [*filter(None, [interpreter]), str(program), *arguments]
+        done = await workspace.reading(folder).run(command, input=input, timeout=SCRIPT_SECONDS)
+        ending = f"Stopped after {SCRIPT_SECONDS} seconds." if done.timed_out else f"Exit status {done.code}."
+        text = "\n".join(filter(None, [done.stdout, done.stderr, *done.notes]))
+        return ToolOutput(f"{text}\n{ending}", is_error=done.code != 0)
+
+    return replace(
+        tool(script),
+        name=re.sub(r"[^a-zA-Z0-9]+", "_", f"skill_{skill.name[:32]}_{name}")[:64],
+        description=f"{description or path} (a script of the skill {skill.name})",
+    )
