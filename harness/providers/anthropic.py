@@ -118,7 +118,7 @@ class AnthropicReader(Reader):
                     # Thinking that was cut off has no signature, and would be refused.
                     signed = signature or self.stop == "end"
                     whole = start | {"thinking": text, "signature": signature}
-                    yield Thinking(text, {"block": whole} if signed else {})
+                    yield Thinking(text, {"block": whole} if signed else None)
                 case "redacted_thinking":
                     yield Thinking("", {"block": start})
 

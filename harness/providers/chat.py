@@ -141,7 +141,7 @@ class ChatReader(Reader):
     def _add_to_call(self, delta: _CallDelta) -> None:
         function = delta.function or _Function()
         name, piece = function.name or "", arguments_text(function.arguments)
-        call = self._find(delta)
+        call = self._find(delta, bool(name))
         if call and piece.startswith("{") and call.whole:
             if delta.id and piece == call.arguments and name in ("", call.name):
                 return  # The finished call, said again.
@@ -158,11 +158,15 @@ class ChatReader(Reader):
         if piece:
             call.pieces.append(piece)
 
-    def _find(self, delta: _CallDelta) -> _Call | None:
+    def _find(self, delta: _CallDelta, named: bool) -> _Call | None:
         """Servers leave out, repeat and reuse both ids and indexes, so whichever is given must agree."""
-        for call in reversed(self._calls):
-            if delta.index in (None, call.index) and (not delta.id or delta.id == call.id):
+        calls = [c for c in reversed(self._calls) if delta.index in (None, c.index) or c.index is None]
+        for call in calls:
+            if not delta.id or delta.id == call.id:
                 return call
+        # Some give every piece a new id. With no name, such a piece goes on with an unfinished call.
+        if calls and not named and calls[0].name and not calls[0].whole:
+            return calls[0]
         return None
 
     def _add_detail(self, detail: Json) -> None:

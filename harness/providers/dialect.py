@@ -51,8 +51,9 @@ class Reader(ABC):
                 part = replace(part, id=call_id, arguments=redact(part.arguments).strip() or "{}")
             elif isinstance(part, Text) and not part.text:
                 continue
-            else:
-                part = replace(part, text=redact(part.text))
+            elif (text := redact(part.text)) != part.text:
+                # The vendor's own thinking block holds the same text, and must not be edited.
+                part = replace(part, text=text, opaque=part.opaque if isinstance(part, Text) else None)
             parts.append(part)
         return Assistant(tuple(parts), model, self.stop, self.usage)
 

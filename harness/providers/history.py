@@ -102,7 +102,9 @@ def bind_thinking(reply: Assistant, digest: int) -> Assistant:
     """Claude signs its thinking over all that came before, and refuses it after any edit, such as a
     compaction. Noting what it came after lets a later request, in any process, leave it out."""
     parts = (
-        replace(part, opaque=part.opaque | {"after": digest}) if isinstance(part, Thinking) else part
+        replace(part, opaque=part.opaque | {"after": digest})
+        if isinstance(part, Thinking) and part.opaque
+        else part
         for part in reply.parts
     )
     return replace(reply, parts=tuple(parts))

@@ -137,7 +137,7 @@ class Responses(Dialect):
 
     def items(self, exchange: Exchange) -> list[Json]:
         return [
-            *map(self._output, exchange.parts),
+            *filter(None, map(self._output, exchange.parts)),
             *(
                 {"type": "function_call_output", "call_id": r.call_id, "output": r.text}
                 for r in exchange.results
@@ -148,7 +148,7 @@ class Responses(Dialect):
     def _output(self, part: Part) -> Json:
         kept: Json = part.opaque or {}
         if isinstance(part, Thinking):
-            return dict(kept["block"])
+            return dict(kept.get("block", {}))
         if isinstance(part, ToolCall):
             call = {
                 "type": "function_call",

@@ -5,7 +5,7 @@ import socket
 import time
 
 import pytest
-from support.server import Failure, Raw, call
+from support.server import Failure, Raw, Thinking, call
 from support.wire import chunk, data, event
 
 from harness.errors import ProviderError
@@ -136,7 +136,11 @@ async def test_a_bad_key_is_named_and_never_shown(serve, api):
     def echo(request):
         key = request.headers.get("x-api-key") or request.headers["authorization"]
         said = f"{'.' * 985}{key}"  # Across the point where a long message is cut.
-        return [Failure(401, said), Raw(data({"error": said})), [key, call("note", text=key)]][request.number]
+        return [
+            Failure(401, said),
+            Raw(data({"error": said})),
+            [Thinking(key, "sig"), key, call("note", text=key)],
+        ][request.number]
 
     _, model = serve(echo, api)
     refused, broken = await failure_of(model), await failure_of(model)

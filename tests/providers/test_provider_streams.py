@@ -82,6 +82,8 @@ BENT_CALLS = {
     "interleaved": [part("a", "", index=0, id="1"), part("b", B, index=1, id="2"), part(None, A, index=0)],
     "late name": [part("", A, index=0, id="1"), part("a", "", index=0), part("b", B, index=1, id="2")],
     "repeated name": [part("a", A[:3], index=0), part("a", A[3:], index=0), part("b", B, index=1)],
+    "an id for each piece": [part("a", A[:3], id="1"), part(None, A[3:], id="2"), part("b", B, id="3")],
+    "late index": [part("a", A[:3], id="1"), part(None, A[3:], index=0), part("b", B, id="2")],
     "objects": [part("a", {"x": 1}, index=0, id="1"), part("b", {"y": 2}, index=1, id="2")],
     "said twice": [part("a", A, index=0, id="1"), part("a", A, index=0, id="1"), part("b", B, index=1)],
     "placeholder": [part("a", "{}", index=0, id="1"), part(None, A, index=0), part("b", B, index=1)],
