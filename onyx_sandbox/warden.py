@@ -44,7 +44,7 @@ class Plan(TypedDict, total=False):
 
 
 def encode(plan: Plan) -> bytes:
-    data = marshal.dumps(dict(plan))  # type: ignore[arg-type]
+    data = marshal.dumps(dict(plan))
     return struct.pack("I", len(data)) + data
 
 
@@ -52,14 +52,31 @@ def serve() -> None:
     """Serve the socket on standard input until the host closes it."""
     host = socket.socket(fileno=0)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while True:
-        request, descriptors, _, _ = socket.recv_fds(host, 1, 8)
-        if not request:
-            return
-        with contextlib.suppress(OSError):  # The host sees the control socket close, and reports it.
-            _fork(_supervise, *descriptors)
-        for descriptor in descriptors:
-            os.close(descriptor)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    # A signal that is ignored would stay so in every command. One that is handled goes back to its default.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, lambda *_: None)
+    while not select.select([host], [], [], 0)[0] or host.recv(1, socket.MSG_PEEK):
+        # The next supervisor is forked ahead of its request, which saves each command the wait.
+        taken, waiting = os.pipe()
+        _fork(_await_request, host, waiting)
+        os.close(waiting)
+        os.read(taken, 1)
+        os.close(taken)
+
+
+def _await_request(host: socket.socket, waiting: int) -> None:
+    if sys.platform == "linux":
+        libc.prctl(libc.SET_CHILD_SUBREAPER, 1)
+    woken, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    request, descriptors, _, _ = socket.recv_fds(host, 1, 8)
+    os.dup2(1, 0)
+    if request:
+        _supervise(woken, waiting, *descriptors)
 
 
 def _fork(work: Callable[..., object], *arguments: object) -> int:
@@ -72,20 +89,14 @@ def _fork(work: Callable[..., object], *arguments: object) -> int:
     return child
 
 
-def _supervise(control: int, stdin: int, stdout: int, stderr: int, *held: int) -> None:
-    os.dup2(1, 0)
-    if sys.platform == "linux":
-        libc.prctl(libc.SET_CHILD_SUBREAPER, 1)
-    woken, wake = os.pipe()
-    os.set_blocking(wake, False)
-    signal.set_wakeup_fd(wake)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.signal(signal.SIGTERM, lambda *_: None)
+def _supervise(
+    woken: int, waiting: int, control: int, stdin: int, stdout: int, stderr: int, *held: int
+) -> None:
     os.set_blocking(control, True)
     plan: Plan = marshal.loads(_receive(control, struct.unpack("I", _receive(control, 4))[0]))
 
     leader = _fork(_start, plan, [stdin, stdout, stderr])
-    for descriptor in (stdin, stdout, stderr):
+    for descriptor in (waiting, stdin, stdout, stderr):
         os.close(descriptor)
     status = None
     while status is None and control not in select.select([control, woken], [], [])[0]:
@@ -155,9 +166,6 @@ def _start(plan: Plan, streams: list[int]) -> NoReturn:
     try:
         os.setsid()
         signal.set_wakeup_fd(-1)
-        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-            signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])
         os.dup2(streams[2], 2)
         _keep_only(streams + [_open_extra(extra) for extra in plan.get("extras", [])])
         os.chdir(plan["cwd"])

@@ -3,21 +3,21 @@
 import os
 import re
 import tempfile
-from collections.abc import Callable
 from typing import BinaryIO
 
 HEAD_BYTES = 10_000
 TAIL_BYTES = 20_000
 MAX_LINE_BYTES = 64_000
 MAX_FILE_BYTES = 100_000_000
+MAX_FILES = 1_000
+MAX_FOLDER_BYTES = 1_000_000_000
 
 ESCAPE_SEQUENCES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)|[()][0-9A-Z])")
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Capture:
-    def __init__(self, folder: Callable[[], str]) -> None:
-        """`folder` is asked for only if there is too much to show."""
+    def __init__(self, folder: str) -> None:
         self._folder = folder
         self._line = self._head = self._tail = b""
         self._size = 0
@@ -65,7 +65,8 @@ class Capture:
     def _save(self, data: bytes, first: bool) -> None:
         try:
             if first:
-                descriptor, self._path = tempfile.mkstemp(".txt", "output-", self._folder())
+                _make_room(self._folder)
+                descriptor, self._path = tempfile.mkstemp(".txt", "output-", self._folder)
                 self._file = os.fdopen(descriptor, "wb", buffering=0)
             if self._file and self._saved < MAX_FILE_BYTES:
                 self._saved += self._file.write(data[: MAX_FILE_BYTES - self._saved])
@@ -73,6 +74,18 @@ class Capture:
             if self._file:
                 self._file.close()
             self._file = None
+
+
+def _make_room(folder: str) -> None:
+    """A run may last for months, so its oldest outputs give way."""
+    os.makedirs(folder, exist_ok=True)
+    with os.scandir(folder) as entries:
+        newest_first = sorted(entries, key=lambda entry: -entry.stat().st_mtime)
+    total = 0
+    for count, entry in enumerate(newest_first, 1):
+        total += entry.stat().st_size
+        if total > MAX_FOLDER_BYTES or count >= MAX_FILES:
+            os.unlink(entry)
 
 
 def _last_frame(line: bytes) -> bytes:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from harness.config import onyx_home
-from harness.confinement import environment
+from harness.confinement import environment, paths
 from harness.confinement.diagnosis import diagnose
 from harness.confinement.git_guard import Guard
 from harness.confinement.launch import Launch
@@ -145,14 +145,15 @@ class Execution:
 
     def _move_in(self, launch: Launch) -> None:
         """Give it a home folder and a cache. Settings in a home run code, so only equals share one."""
-        workspace = self.workspace
+        workspace, grants = self.workspace, self.workspace.grants
+        project = f"{caches()}/{digest(str(project_root(workspace.root)))}"
         if self.command.using:
             own = self._new_folder()
             home, cache = f"{own}/home", f"{own}/cache"
         else:
-            home = f"{workspace.scratch.path}/home-{digest(repr((workspace.writable, launch.net)))}"
-            cache = f"{caches()}/{digest(str(project_root(workspace.root)))}/"
-            cache += "write" if workspace.writable else "read"
+            rights = repr((workspace.writable, grants.readable, launch.net))
+            home = f"{workspace.scratch.path}/home-{digest(rights)}"
+            cache = f"{project}/{'write' if workspace.writable else 'read'}"
         try:
             os.makedirs(cache, mode=0o700, exist_ok=True)
         except OSError:  # A service account may have no home folder to keep one in.
@@ -160,15 +161,19 @@ class Execution:
             os.makedirs(cache, exist_ok=True)
         with FURNISHING:
             if not os.path.lexists(home):
-                environment.furnish(home, workspace.grants.repository, launch.net)
+                shown = [*grants.named, *grants.readable]
+                shown += [f"{paths.home()}/.ssh"] * ("ssh" in self.command.using)
+                environment.furnish(home, grants.repository, launch.net, shown)
+        launch.rules[f"{project}/write"] = Access.READ  # It may hold the project's interpreter.
         launch.rules.update(dict.fromkeys((home, cache), Access.WRITE))
         launch.env = environment.private_folders(launch.tmp, cache) | launch.env | {"HOME": home}
 
     def _borrow(self, launch: Launch) -> None:
         from harness.confinement.credentials import lend
 
-        home = self._new_folder() if self.workspace.permissions.unconfined else launch.env["HOME"]
-        loan = lend(self.command.using, home, self.workspace.grants.untrusted)
+        folder = self._new_folder()
+        loan = lend(self.command.using, folder, self.workspace.grants.untrusted)
+        launch.rules[folder] = Access.READ
         launch.env |= loan.env
         launch.named += loan.readable
         launch.rules.allow(map(os.path.realpath, loan.readable), Access.READ)

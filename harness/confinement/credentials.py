@@ -28,15 +28,15 @@ class Loan:
     secrets: list[str] = field(default_factory=list)
 
 
-def lend(kinds: tuple[str, ...], home: str, untrusted: tuple[str, ...]) -> Loan:
-    """`home` is the command's own, and new, so that it holds no settings that an agent wrote."""
+def lend(kinds: tuple[str, ...], kit: str, untrusted: tuple[str, ...]) -> Loan:
+    """`kit` is an empty folder for the files of this loan."""
     loan = Loan()
     trusted, others = search_path(untrusted)
-    loan.env["PATH"] = os.pathsep.join([f"{home}/bin", *trusted, *others])
+    loan.env["PATH"] = os.pathsep.join([f"{kit}/bin", *trusted, *others])
     # A hook runs the workspace's code, which an agent may have written, with the credential in reach.
     git = [("core.hooksPath", os.devnull), ("core.fsmonitor", "false"), ("credential.helper", "")]
     if "ssh" in kinds:
-        _lend_ssh(loan, home, untrusted)
+        _lend_ssh(loan, kit, untrusted)
     if "github" in kinds:
         git += _lend_github(loan, untrusted, has_ssh="ssh" in kinds)
     loan.env["GIT_CONFIG_COUNT"] = str(len(git))
@@ -45,12 +45,13 @@ def lend(kinds: tuple[str, ...], home: str, untrusted: tuple[str, ...]) -> Loan:
     return loan
 
 
-def _lend_ssh(loan: Loan, home: str, untrusted: tuple[str, ...]) -> None:
+def _lend_ssh(loan: Loan, kit: str, untrusted: tuple[str, ...]) -> None:
     folder = os.path.expanduser("~/.ssh")
     named = [
         *(f"{folder}/{name}" for name in names_in(folder)),
         *_named_by(f"{folder}/config", folder, set()),
     ]
+    named.append("/etc/ssh/ssh_known_hosts")
     if agent := os.environ.get("SSH_AUTH_SOCK"):
         loan.env["SSH_AUTH_SOCK"] = agent
         named.append(agent)
@@ -58,7 +59,6 @@ def _lend_ssh(loan: Loan, home: str, untrusted: tuple[str, ...]) -> None:
         path for path in [folder, *named] if os.path.exists(path) and not within(path, untrusted)
     ]
     loan.sockets += [os.path.realpath(path) for path in named if Path(path).is_socket()]
-    os.symlink(folder, f"{home}/.ssh")
 
     # The first value wins. A shared connection would outlive the loan, and ssh refuses to include the
     # system's files where a sandbox shows them as owned by nobody, so they are copied.
@@ -68,12 +68,12 @@ def _lend_ssh(loan: Loan, home: str, untrusted: tuple[str, ...]) -> None:
     # ssh would look for these through the password database, whatever $HOME says.
     lines += ["Match all", f'UserKnownHostsFile "{folder}/known_hosts"']
     lines += [f'IdentityFile "{folder}/{key}"' for key in DEFAULT_KEYS if os.path.exists(f"{folder}/{key}")]
-    Path(home, "ssh_config").write_bytes(os.fsencode("\n".join(lines) + "\n"))
-    os.mkdir(f"{home}/bin")
+    Path(kit, "ssh_config").write_bytes(os.fsencode("\n".join(lines) + "\n"))
+    os.mkdir(f"{kit}/bin")
     for name in ("ssh", "scp", "sftp"):
         if program := trusted_program(name, untrusted):
-            wrapper = Path(home, "bin", name)
-            wrapper.write_text(f'#!/bin/sh\nexec {shlex.join([program, "-F", f"{home}/ssh_config"])} "$@"\n')
+            wrapper = Path(kit, "bin", name)
+            wrapper.write_text(f'#!/bin/sh\nexec {shlex.join([program, "-F", f"{kit}/ssh_config"])} "$@"\n')
             wrapper.chmod(0o700)
 
 

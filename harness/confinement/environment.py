@@ -1,12 +1,12 @@
 """A command's own variables and home folder. Nothing of the host's is passed on unless it is listed here."""
 
+import contextlib
 import fnmatch
 import os
 import re
 from pathlib import Path
 
-from harness.confinement import git_config
-from harness.confinement.paths import read_text
+from harness.confinement import git_config, paths
 from harness.confinement.repository import Repository
 from harness.confinement.toolchains import CERTIFICATES, managers, uv_pythons
 
@@ -64,14 +64,14 @@ def private_folders(tmp: str, cache: str) -> dict[str, str]:
     return {**managers(), **env, "TMPDIR": tmp, "UV_LINK_MODE": "copy"}
 
 
-def furnish(home: str, repository: Repository | None, net: bool) -> None:
+def furnish(home: str, repository: Repository | None, net: bool, granted: list[str]) -> None:
     """Fill a new home folder with git's identity and the package mirrors, and with no credential."""
     files = {
         ".gitconfig": git_config.render(git_identity(repository)),
-        ".config/git/ignore": read_text(_git_ignore_file()),
+        ".config/git/ignore": paths.read_text(_git_ignore_file()),
     }
     for name in MIRROR_FILES if net else ():
-        text = read_text(os.path.expanduser(f"~/{name}"))
+        text = paths.read_text(os.path.expanduser(f"~/{name}"))
         if name == ".npmrc":
             text = "".join(line for line in text.splitlines(keepends=True) if not SECRET.search(line))
         files[name] = "" if SECRET.search(text) else text
@@ -80,6 +80,18 @@ def furnish(home: str, repository: Repository | None, net: bool) -> None:
         if text:
             Path(home, name).parent.mkdir(parents=True, exist_ok=True)
             Path(home, name).write_bytes(os.fsencode(text))
+    # So that `~/data` means to a command what it meant to the user who allowed it.
+    real = paths.home()
+    if paths.within(real, granted):
+        granted = granted + [f"{real}/{name}" for name in paths.names_in(real) if not name.startswith(".")]
+    linked: list[str] = []
+    for path in sorted(map(os.path.normpath, granted)):
+        if path.startswith(f"{real}/") and not paths.within(path, linked):
+            link = Path(home + path.removeprefix(real))
+            with contextlib.suppress(FileExistsError, NotADirectoryError):
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(path)
+                linked.append(path)
 
 
 def git_identity(repository: Repository | None) -> list[git_config.Setting]:

@@ -17,13 +17,15 @@ from typing import TypedDict
 
 from harness.confinement import git_config, snapshots
 from harness.confinement.git_config import Setting
-from harness.confinement.git_survey import DEPTH, Survey, local_path, make_usable, survey
+from harness.confinement.git_survey import DEPTH, Survey, affordable_depth, local_path, make_usable, survey
 from harness.confinement.paths import home, within
 from harness.confinement.repository import CONFIGS, checked_out_at, obeyed_files, pointed_at
+from harness.confinement.scratch import digest
 from harness.confinement.snapshots import Snapshot
 
 VERSION = 1
 MAX_NAMED = 5
+MAX_ROUNDS = 4
 
 HARMLESS = re.compile(
     r"core\.(repositoryformatversion|filemode|logallrefupdates|ignorecase|symlinks|precomposeunicode"
@@ -76,8 +78,9 @@ class Guard:
             notes = self._restore(baseline) if baseline else []
             if baseline is None or self._alone():
                 baseline = Baseline(version=VERSION, roots={}, loose=[], files={}, targets={}, pinned={})
-            roots = dict.fromkeys(others, 0) | {root: DEPTH}
-            new = {path: depth for path, depth in roots.items() if baseline["roots"].get(path, -1) < depth}
+            new = {path: 0 for path in others if path not in baseline["roots"]}
+            if not baseline["roots"].get(root):
+                new[root] = self._depth(root)
             if new or not set(loose) <= set(baseline["loose"]):
                 baseline["roots"] |= new
                 baseline["loose"] = sorted({*baseline["loose"], *loose})
@@ -106,6 +109,15 @@ class Guard:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
+    def _depth(self, root: str) -> int:
+        """It never grows again, or a baseline would adopt what was planted beyond an earlier search."""
+        marks = [f"{self.folder}/depth-{depth}-{digest(root)}" for depth in range(1, DEPTH)]
+        limit = next((depth for depth, mark in enumerate(marks, 1) if os.path.exists(mark)), DEPTH)
+        depth = affordable_depth(root, limit)
+        if depth < limit:
+            open(marks[depth - 1], "w").close()
+        return depth
+
     def _alone(self) -> bool:
         try:
             fcntl.flock(self.lease, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -126,7 +138,7 @@ class Guard:
         failed: list[str] = []
         kept = f"{self.folder}/undone/{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
         # Mending a pointer changes where git looks, so go round until nothing is left.
-        for _ in range(DEPTH):
+        for _ in range(MAX_ROUNDS):
             faults = [fault for fault in _faults(baseline) if fault[0] not in undone + failed]
             for path, wanted, found in faults:
                 try:
@@ -134,7 +146,7 @@ class Guard:
                     snapshots.put(path, wanted)
                 except (FileNotFoundError, NotADirectoryError):
                     continue
-                except OSError:
+                except (OSError, RecursionError):
                     failed.append(path)
                     continue
                 undone.append(path)
@@ -177,7 +189,8 @@ def _record(baseline: Baseline) -> None:
     for repository in filter(None, map(checked_out_at, found.checkouts)):
         pinned |= dict.fromkeys(obeyed_files(*repository), repository.top)
     # The sandbox hides those that exist, but a command could create one, or replace a link.
-    startup = (f"{home()}/{name}" for name in STARTUP_FILES)
+    user = home()
+    startup = [f"{user}/{name}" for name in STARTUP_FILES] if within(user, roots) else []
     pinned |= {path: "/" for path in startup if os.path.islink(path) or not os.path.lexists(path)}
     parts = [f"{folder}/{name}" for folder in found.git_folders for name in (*CONFIGS, "hooks")]
     pinned = {path: top for path, top in pinned.items() if within(path, roots) and path not in parts}

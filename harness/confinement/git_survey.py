@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 from harness.confinement import git_config
 from harness.confinement.paths import names_in, read_bytes, within
-from harness.confinement.repository import CONFIGS, pointed_at
+from harness.confinement.repository import CONFIGS, MARKS, has_marks, pointed_at
 
 DEPTH = 4
+MAX_SEARCHED = 200
 SKIPPED = frozenset({".git", "node_modules", "__pycache__", "site-packages"})
-MARKS = ({"objects", "refs"}, {"HEAD", "commondir"})
-"""Git can take a folder that holds one of these sets for a repository, whatever it is called."""
 SETTLED_SECONDS = 2
 MAX_INDEX_BYTES = 1_000_000_000
 MAX_REMEMBERED = 200_000
@@ -50,10 +49,23 @@ def survey(roots: dict[str, int]) -> Survey:
             found.checkouts.add(place)
             own = pointed_at(f"{place}/.git")
             pending += [own, *(os.path.normpath(f"{place}/{path}") for path in _submodules(f"{own}/index"))]
-        if _is_git_folder(place):
+        if has_marks(place) or (place.endswith("/.git") and os.path.isdir(place)):
             found.git_folders.add(place)
             pending += _reached_from(place)
     return found
+
+
+def affordable_depth(root: str, limit: int) -> int:
+    """The search is paid for by every command, so in a large tree it stays near the top."""
+    level, total = _look(root).children, 0
+    for depth in range(1, limit):
+        total += len(level)
+        level = [
+            child for folder in map(_look, level) if not folder.is_git_folder for child in folder.children
+        ]
+        if total + len(level) > MAX_SEARCHED:
+            return depth
+    return limit
 
 
 def local_path(url: str, git_folder: str) -> str | None:
@@ -62,12 +74,6 @@ def local_path(url: str, git_folder: str) -> str | None:
     if re.match("[^/]*:", path):
         return None
     return os.path.realpath(os.path.join(git_folder.removesuffix("/.git"), os.path.expanduser(path)))
-
-
-def _is_git_folder(place: str) -> bool:
-    if place.endswith("/.git"):
-        return os.path.isdir(place)
-    return any(all(os.path.lexists(f"{place}/{part}") for part in parts) for parts in MARKS)
 
 
 def _reached_from(git_folder: str) -> Iterator[str]:

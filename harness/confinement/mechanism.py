@@ -1,5 +1,6 @@
 """Which sandbox is in force, and how each is told the rules."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -8,7 +9,7 @@ from typing import Literal, NamedTuple
 import onyx_sandbox
 from harness.confinement import bubblewrap
 from harness.confinement.launch import Launch, gpu_devices
-from harness.confinement.paths import names_in, trusted_program, within
+from harness.confinement.paths import lineage, trusted_program, within
 from harness.confinement.rules import Access, Rules
 from harness.errors import ConfigError
 from onyx_sandbox import landlock, seatbelt, seccomp
@@ -84,17 +85,17 @@ def landlock_plan(launch: Launch) -> Plan:
 
 def _carved(rules: Rules) -> Iterator[tuple[str, int]]:
     """Landlock can only add rights, so a folder with something hidden in it is allowed entry by entry."""
-    changes = rules.outermost_first()
-    hidden = [path for path, access in changes if not access]
-    pending = [path for path, access in changes if access]
+    changes = dict(rules.outermost_first())
+    above_hidden = {above for path, access in changes.items() if not access for above in lineage(path)}
+    pending = [(path, access) for path, access in changes.items() if access]
     while pending:
-        path = pending.pop()
-        if any(within(secret, [path]) for secret in hidden):
+        path, access = pending.pop()
+        if path in above_hidden:
             yield path, landlock.LIST
-            entries = (os.path.join(path, name) for name in names_in(path))
-            pending += [entry for entry in entries if rules.access(entry)]
+            with contextlib.suppress(OSError), os.scandir(path) as entries:
+                pending += [(e.path, access) for e in entries if e.path not in changes and not e.is_symlink()]
         else:
-            yield path, landlock.WRITE if rules.access(path) is Access.WRITE else landlock.READ
+            yield path, landlock.WRITE if access is Access.WRITE else landlock.READ
 
 
 def seatbelt_plan(launch: Launch) -> Plan:

@@ -7,6 +7,9 @@ from harness.confinement import git_config
 from harness.confinement.paths import home, lineage, names_in, read_text, within
 
 CONFIGS = ("config", "config.worktree")
+MARKS = ({"objects", "refs"}, {"HEAD", "commondir"})
+"""Git can take a folder that holds one of these sets for a repository, whatever it is called."""
+GIT_PARTS = frozenset({*CONFIGS, "hooks", "objects", "refs", "head", "commondir", "gitdir", "index"})
 
 
 class Repository(NamedTuple):
@@ -54,6 +57,7 @@ def obeyed_files(top: str, own: str, common: str) -> set[str]:
     files = set(git_config.user_files())
     hook_folders = {f"{common}/hooks"}
     for config in [*files, f"{common}/config", f"{own}/config.worktree"]:
+        files |= {config} if os.path.islink(config) else set()
         for setting in git_config.with_includes(config):
             if setting.value and setting.key in ("include.path", "includeif.*.path"):
                 files.add(setting.value)
@@ -70,17 +74,20 @@ def obeyed_files(top: str, own: str, common: str) -> set[str]:
     return (as_named | set(map(os.path.realpath, files))) - {top}
 
 
+def has_marks(folder: str, adding: str = "") -> bool:
+    return any(
+        all(part.lower() == adding.lower() or os.path.lexists(f"{folder}/{part}") for part in parts)
+        for parts in MARKS
+    )
+
+
 def steers_git(path: str) -> bool:
     """Whether writing this file could change what a later git command runs."""
     if ".git" in path.lower().split("/"):
         return True
     for step in lineage(path):
         folder, name = os.path.split(step)
-        # Git takes any folder with a HEAD for a repository, whatever it is called.
-        parts = (*CONFIGS, "hooks", "commondir")
-        if name.lower() in parts and os.path.isfile(f"{folder}/HEAD"):
-            return True
-        if name.upper() == "HEAD" and any(os.path.lexists(f"{folder}/{part}") for part in parts):
+        if name.lower() in GIT_PARTS and has_marks(folder, adding=name):
             return True
         repository = checked_out_at(folder)
         if repository and within(path, obeyed_files(*repository)):

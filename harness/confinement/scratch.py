@@ -27,8 +27,7 @@ class Scratch:
         with self._lock:
             if self.made is None:
                 self._holder = tempfile.TemporaryDirectory(prefix="onyx-", ignore_cleanup_errors=True)
-                for name in ("tmp", "output"):
-                    os.mkdir(f"{self._holder.name}/{name}")
+                os.mkdir(f"{self._holder.name}/tmp")
                 self.made = os.path.realpath(self._holder.name)
             return self.made
 

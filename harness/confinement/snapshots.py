@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.confinement.git_survey import make_usable
-from harness.confinement.paths import names_in, read_text
+from harness.confinement.paths import MAX_SETTINGS_BYTES, names_in, read_text
 
 MAX_DEPTH = 4
 
@@ -18,13 +18,16 @@ Snapshot = list[Any] | None
 
 def take(path: str, depth: int = MAX_DEPTH) -> Snapshot:
     try:
-        mode = os.lstat(path).st_mode
+        info = os.lstat(path)
+        mode = info.st_mode
         if stat.S_ISLNK(mode):
             return ["link", os.readlink(path)]
     except OSError:
         return None
+    if stat.S_ISREG(mode) and info.st_size <= MAX_SETTINGS_BYTES:
+        return ["file", stat.S_IMODE(mode), read_text(path)]
     if not stat.S_ISDIR(mode):
-        return ["file", stat.S_IMODE(mode), read_text(path)] if stat.S_ISREG(mode) else ["special"]
+        return ["unread", info.st_ctime_ns]  # If this changes it can only be removed.
     make_usable(path)
     # Git never runs a sample, and `git init` writes a dozen.
     names = [name for name in names_in(path) if depth and not name.endswith(".sample")]

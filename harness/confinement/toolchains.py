@@ -12,10 +12,10 @@ from harness.confinement.paths import home, links_on_the_way, names_in, read_tex
 SYSTEM = (
     *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "/sys", "/etc/resolv.conf"),
     *("/nix/store", "/run/current-system", "/run/opengl-driver", "/snap", "/home/linuxbrew/.linuxbrew"),
-    *("/var/lib/dpkg", "/var/cache/fontconfig", "/System/Library", "/System/Cryptexes", "/Library"),
+    *("/System/Library", "/System/Cryptexes", "/Library"),
     *("/Applications/Xcode.app", "/var/select", "/var/db/timezone", "/var/db/dyld"),
 )
-SYSTEM_SECRETS = ("/etc/shadow*", "/etc/gshadow*", "/etc/ssh/*_key", "/etc/ssl/private", "/etc/krb5.keytab")
+SYSTEM_SECRETS = ("/etc/shadow*", "/etc/ssh/*_key", "/etc/ssl/private/*", "/etc/krb5.keytab")
 
 MANAGERS = {
     "PYENV_ROOT": "~/.pyenv",
@@ -50,7 +50,11 @@ def uv_pythons() -> str:
 @lru_cache(maxsize=1)
 def system_secrets() -> list[str]:
     """Those that this user could read: as a rule none, unless it is root."""
-    return [path for pattern in SYSTEM_SECRETS for path in glob.glob(pattern) if os.access(path, os.R_OK)]
+    found = (path for pattern in SYSTEM_SECRETS for path in glob.glob(pattern) if os.access(path, os.R_OK))
+    # Each path costs a mount, so a folder of secrets is hidden whole.
+    return sorted(
+        {os.path.realpath(path if path.count("/") == 2 else os.path.dirname(path)) for path in found}
+    )
 
 
 def toolchains(untrusted: tuple[str, ...]) -> list[str]:
@@ -60,7 +64,7 @@ def toolchains(untrusted: tuple[str, ...]) -> list[str]:
     found += [path for name in CERTIFICATES if os.path.isabs(path := os.environ.get(name, ""))]
     for folder in [*trusted, os.path.dirname(sys.executable), f"{sys.base_prefix}/bin"]:
         if not within(os.path.realpath(folder), (*SYSTEM, *untrusted)):
-            found += _behind(folder)
+            found += _behind(folder, untrusted)
     for environment in {os.environ.get("VIRTUAL_ENV", ""), *_environments(untrusted)} - {""}:
         found += _interpreter(environment, untrusted)
     return [path for path in dict.fromkeys(found) if os.path.exists(path) and not _too_wide(path, untrusted)]
@@ -76,12 +80,12 @@ def _environments(folders: tuple[str, ...]) -> Iterator[str]:
     return (f"{folder}/{name}" for folder in folders for name in (".venv", "venv", "env"))
 
 
-def _behind(folder: str) -> Iterator[str]:
+def _behind(folder: str, untrusted: tuple[str, ...]) -> Iterator[str]:
     """A folder of PATH, and the installations that its links lead to."""
     yield from _installation(folder)
     for name in names_in(folder):
         program = f"{folder}/{name}"
-        if os.path.islink(program) and os.path.isfile(program):
+        if os.path.islink(program) and os.path.isfile(program) and not _too_wide(program, untrusted):
             yield program
             target = os.path.realpath(program)
             packages, found, _ = target.partition("/node_modules/")
@@ -101,7 +105,8 @@ def _installation(programs: str) -> Iterator[str]:
     elif os.path.exists(f"{prefix}/pkg/tool"):  # Go compiles its library from the source it ships.
         yield prefix
     else:
-        yield from (f"{prefix}/{part}" for part in INSTALLATION)
+        only_environment = os.path.exists(f"{prefix}/pyvenv.cfg") and not os.path.exists(f"{prefix}/.git")
+        yield from [prefix] if only_environment else (f"{prefix}/{part}" for part in INSTALLATION)
         yield from _interpreter(prefix)
 
 

@@ -202,7 +202,8 @@ class Workspace:
         if self.scratch.made:
             rules[self.scratch.made] = Access.NONE
             rules[self.scratch.tmp] = Access.WRITE
-            rules[self.scratch.output] = Access.READ
+            if os.path.isdir(self.scratch.output):
+                rules[self.scratch.output] = Access.READ
         return rules
 
     def resolve(self, path: str, *, write: bool = False) -> Path:
@@ -217,7 +218,7 @@ class Workspace:
             private = os.path.realpath(self.scratch.tmp + real.removeprefix("/tmp"))
             real = private if os.path.isfile(private) else real
         if write and not self.permissions.unconfined:
-            if within(real, self.grants.git) or steers_git(real):
+            if steers_git(real):
                 self.refuse(f"Writing {path} is refused: git obeys that file, outside the sandbox too.")
             if self._is_new_dotfile(real, rules):
                 self.refuse(
