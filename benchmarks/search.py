@@ -16,7 +16,7 @@ from harness.toolbox import Toolbox
 from harness.tools.ripgrep import ripgrep_program
 
 FILES = 50_000
-ROUNDS = 7
+ROUNDS = 5
 BODY = "".join(f"def function_{n}(value):\n    return value + {n}\n\n" for n in range(40))
 
 
@@ -60,13 +60,14 @@ async def main(root: Path) -> None:
         "ripgrep": bare,
         "grep": search,
         "grep with a glob": lambda: search(glob="*.py"),
+        "grep with a path glob": lambda: search(glob="*/module*/*.py"),
         "glob": lambda: glob.function({"pattern": "file4999?.py"}),
     }
     rounds = [{label: await seconds(work) for label, work in cases.items()} for _ in range(ROUNDS)]
     times = {label: statistics.median(taken[label] for taken in rounds) for label in cases}
     for label, taken in times.items():
         print(f"{label}, {FILES:,} files: {taken * 1000:.0f} ms")
-    for label in ("grep", "grep with a glob"):
+    for label in ("grep", "grep with a glob", "grep with a path glob"):
         print(f"{label} against ripgrep: {times[label] / times['ripgrep']:.2f} x")
     print(f"longest wait of other agents during grep: {await longest_pause(search()) * 1000:.1f} ms")
 

@@ -2,6 +2,7 @@
 
 import bisect
 import difflib
+import heapq
 import itertools
 import re
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 from harness.errors import ToolError
 
 MAX_MATCHES = 100_000
-_COMPARED_LINES = 20_000
+_COMPARED_LINES = 200
 _COMPARED_WIDTH = 200
 _SHOWN_CHARACTERS = 2_000
 
@@ -73,7 +74,10 @@ def _nearest(text: str, old: str) -> str:
     lines, wanted = text.split("\n"), old.strip("\n").split("\n")
     keys, wanted_keys = ([line.strip()[:_COMPARED_WIDTH] for line in part] for part in (lines, wanted))
     anchor = max(wanted_keys, key=len)
-    close = [anchor] if anchor in keys else difflib.get_close_matches(anchor, keys[:_COMPARED_LINES], 1, 0.5)
+    # difflib is slow, so it only sees the lines that share the most words.
+    words = set(anchor.split())
+    likely = heapq.nlargest(_COMPARED_LINES, keys, key=lambda key: len(words.intersection(key.split())))
+    close = [anchor] if anchor in keys else difflib.get_close_matches(anchor, likely, 1, 0.5)
     if not close:
         return "Nothing in it is close. Read it again."
     above = wanted_keys.index(anchor)

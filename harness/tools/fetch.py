@@ -1,10 +1,12 @@
 """Fetch a public page, and turn it into readable text."""
 
 import asyncio
+import re
 import socket
-import warnings
-from urllib.parse import urljoin
+import sys
+from pathlib import Path
 
+import anyio
 import httpx
 
 from harness.errors import Refused, ToolError
@@ -17,7 +19,7 @@ from harness.tools.settings import WebSettings
 MAX_PAGE_BYTES = 5_000_000
 MAX_REDIRECTS = 10
 
-_NOT_CONTENT = ["script", "style", "noscript", "template", "svg", "iframe"]
+_META_CHARSET = re.compile(rb"""<meta[^>]{0,200}charset=["']?([\w-]+)""", re.IGNORECASE)
 
 
 async def fetch(address: str, settings: WebSettings) -> str | Image:
@@ -32,7 +34,7 @@ async def fetch(address: str, settings: WebSettings) -> str | Image:
             raise ValueError(f"it was redirected more than {MAX_REDIRECTS} times")
         if not response.is_success:
             raise ToolError(f"{url} answered HTTP {response.status_code} {response.reason_phrase}.")
-        return await asyncio.to_thread(_readable, str(url), response, body)
+        return await _readable(str(url), response, body)
 
 
 async def _get(url: httpx.URL, settings: WebSettings) -> tuple[httpx.Response, bytes]:
@@ -67,35 +69,25 @@ async def _get(url: httpx.URL, settings: WebSettings) -> tuple[httpx.Response, b
     return await ask(addresses[-1])
 
 
-def _readable(url: str, response: httpx.Response, body: bytes) -> str | Image:
+async def _readable(url: str, response: httpx.Response, body: bytes) -> str | Image:
     declared = response.headers.get("content-type", "").lower()
     if (kind := image_type(body)) and len(body) <= MAX_IMAGE_BYTES:
         return Image(kind, body)
-    if "html" in declared:
-        return _markdown(url, body, response.charset_encoding)
-    text = body.decode(response.encoding or "utf-8", "replace").removeprefix("\ufeff")
-    if "\0" in text or "pdf" in declared:
-        raise ToolError(f"{url} is not text ({declared}, {len(body):,} bytes). Download it with a command.")
-    return text
-
-
-def _markdown(url: str, html: bytes, encoding: str | None) -> str:
-    from bs4 import BeautifulSoup, UnusualUsageWarning
-    from markdownify import MarkdownConverter
-
-    warnings.simplefilter("ignore", UnusualUsageWarning)
-    page = BeautifulSoup(html, "html.parser", from_encoding=encoding)
-    for element in page.find_all(_NOT_CONTENT):
-        element.clear()
-    for link in page.find_all("a", href=True):
-        try:
-            link["href"] = urljoin(url, str(link["href"]))
-        except ValueError:
-            del link["href"]
-    for image in page.find_all("img"):
-        image["src"] = ""  # Often a whole picture in base64; its description stays.
-    converter = MarkdownConverter(heading_style="atx", escape_underscores=False, escape_asterisks=False)
+    if "html" in declared and (meta := _META_CHARSET.search(body[:2048])):
+        response.default_encoding = meta[1].decode()  # The header's own comes first.
     try:
-        return str(converter.convert_soup(page)).strip()
-    except RecursionError:  # Tags that are never closed nest without end.
-        return page.get_text("\n", strip=True)
+        text = body.decode(response.encoding or "utf-8", "replace").removeprefix("\ufeff")
+    except LookupError as error:
+        raise ValueError(error) from None
+    if "\0" in text[:8192] or "pdf" in declared:
+        raise ToolError(f"{url} is not text ({declared}, {len(body):,} bytes). Download it with a command.")
+    return await _markdown(url, text) if "html" in declared else text
+
+
+async def _markdown(url: str, html: str) -> str:
+    command = [sys.executable, "-P", str(Path(__file__).with_name("html_text.py")), url]
+    done = await anyio.run_process(command, input=html.encode() or b" ", cwd="/", check=False)
+    if done.returncode:
+        why = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise ValueError(why if done.returncode > 0 else "the page needs too much memory to turn into text")
+    return done.stdout.decode()

@@ -21,7 +21,7 @@ MAX_PATTERN = 10_000
 # More than is shown is fetched, so that the same search shows the same, sorted lines.
 MAX_FETCHED_LINES = 10_000
 
-_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+_WILDCARDS = {"**/": r"(?:[^\x00]*/)?", "**": r"[^\x00]*", "*": r"[^/\x00]*", "?": r"[^/\x00]"}
 
 Glob = Annotated[
     str,
@@ -47,34 +47,31 @@ def search_tools(workspace: Workspace) -> list[Tool]:
         limit: Limit = 200,
     ) -> str:
         """Search a file or folder for lines that match, as `path:line:text`. Skips what .gitignore names."""
-        target, files = _scope(workspace, path, glob)
-        search = _ripgrep(
+        options = [
             "--files-with-matches" if files_only else "--null",
             "--ignore-case" if ignore_case else "--case-sensitive",
             *("--line-number", "--with-filename", "--no-context-separator", "--crlf"),
             *(f"--context={context}", f"--max-columns={MAX_COLUMNS}", "--max-columns-preview"),
             f"--regexp={pattern}",
+        ]
+        return (
+            await _results(workspace, _command(workspace, options, path, glob), limit) or "No line matches."
         )
-        # /dev/null keeps ripgrep from searching the current folder when no file is listed.
-        listed = f"{files} | xargs -0 {search} -- /dev/null"
-        command = listed if files else f"{search} {shlex.join(walk_options(target))}"
-        return await _results(workspace, command, limit) or "No line matches."
 
     @tool(read_only=True)
     async def glob(pattern: Glob, path: str = ".", limit: Limit = 500) -> str:
         """List the files under a folder whose path matches. Skips what .gitignore names."""
-        _, files = _scope(workspace, path, pattern or "*")
-        if not files:
-            raise ToolError(f"{path} is a file. `path` is the folder to look in.")
-        return await _results(workspace, f"{files} | tr '\\0' '\\n'", limit) or "No file matches."
+        command = _command(workspace, ["--files"], path, pattern)
+        return await _results(workspace, command, limit) or "No file matches."
 
     return [grep, glob]
 
 
-def _scope(workspace: Workspace, path: str, glob: str) -> tuple[Path, str | None]:
-    """What to search and, for a folder and a glob, a command that lists the files, each ended by NUL.
+def _command(workspace: Workspace, options: list[str], path: str, glob: str) -> str:
+    """A pipeline whose lines are a path, or start with a path and NUL.
 
-    ripgrep's own --glob would override .gitignore, so a second ripgrep filters the list.
+    ripgrep's --glob would override .gitignore. So a file type picks the names, where it can, and a second
+    ripgrep keeps the lines whose whole path matches.
     """
     with explained(f"search {path}"):
         if glob and workspace.resolve(path).is_file():
@@ -85,11 +82,14 @@ def _scope(workspace: Workspace, path: str, glob: str) -> tuple[Path, str | None
         if not (target.is_dir() or target.is_file()):
             raise ToolError(f"Cannot search {path}: there is no such folder or regular file.")
     if not glob:
-        return target, None
-    start = "^" + re.escape(os.path.join(target, ""))
-    expression = start + _translate(rest if "/" in glob else f"**/{rest}") + "$"
-    listing = _ripgrep("--files", "--null", *walk_options(target))
-    return target, f"{listing} | {_ripgrep('--null-data', f'--regexp={expression}')}"
+        return _ripgrep(*options, *walk_options(target))
+    rest = (rest if "/" in glob else f"**/{rest}") + ("**" if glob.endswith("/") else "")
+    name = rest.rpartition("/")[2]
+    if re.fullmatch(r"(?!.*\*\*)(?:[^:{}]|\{[^:{},]+(?:,[^:{},]+)*\})+", name):
+        options = [*options, f"--type-add=wanted:{name}", "--type=wanted"]
+    whole_path = rf"^{re.escape(os.path.join(target, ''))}{_translate(rest)}(?:\x00|$)"
+    keep = _ripgrep("--text", "--crlf", f"--regexp={whole_path}")
+    return f"{_ripgrep(*options, *walk_options(target))} | {keep}"
 
 
 def _translate(glob: str) -> str:
@@ -101,7 +101,6 @@ def _translate(glob: str) -> str:
             return re.sub(r"^\[!", "[^", text)
         return _WILDCARDS.get(text) or re.escape(text[-1])
 
-    glob = glob + "**" if glob.endswith("/") or not glob else glob
     return re.sub(r"\*\*/?|\{[^{}]*\}|\[[^\[\]]+\]|\\?.", token, glob)
 
 

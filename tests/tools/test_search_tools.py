@@ -43,6 +43,11 @@ async def test_both_respect_gitignore_and_see_hidden_files(workspace, root, repo
         ({"pattern": "src/**/*.{py,ts}"}, "src/deep/c.py\nsrc/it's $(here).ts"),
         ({"pattern": "[!a].p?", "path": "src"}, "src/deep/c.py"),
         ({"pattern": "it's $(here).ts"}, "src/it's $(here).ts"),
+        ({"pattern": "*/d[!x]ep/*.{py,ts}"}, "src/deep/c.py"),
+        ({"pattern": "**/deep/**"}, "src/deep/c.py"),
+        ({"pattern": "{.github/*.yml,src/deep/*}"}, ".github/ci.yml\nsrc/deep/c.py"),
+        ({"pattern": "src/deep/"}, "src/deep/c.py"),
+        ({"pattern": "*.yml"}, ".github/ci.yml"),
         ({"pattern": "build/*"}, "build/out.py"),
         ({"pattern": "*.rs"}, "No file matches."),
     ],
@@ -57,6 +62,8 @@ async def test_glob(workspace, arguments, found):
         ({"glob": "*.py", "files_only": True}, "a.py\nsrc/deep/c.py"),
         ({"glob": "*.ts", "ignore_case": True}, "src/it's $(here).ts:1:NEEDLE"),
         ({"path": "a.py", "context": 1}, "a.py:1-one\na.py:2:needle\na.py:3-three"),
+        ({"glob": "*/*/*.py"}, "src/deep/c.py:1:needle"),
+        ({"glob": "*/*.rs"}, "No line matches."),
         ({"glob": "*.rs"}, "No line matches."),
         ({"pattern": "--version'; echo 'x"}, "No line matches."),
     ],
@@ -86,7 +93,7 @@ async def test_no_pattern_and_no_pipe_can_hang_a_search(workspace, root):
         await call(workspace, "grep", pattern="x", path="pipe")
 
 
-@pytest.mark.parametrize("more", [{}, {"glob": "*.py"}])
+@pytest.mark.parametrize("more", [{}, {"glob": "./*.py"}])
 async def test_a_broken_pattern_is_an_error_and_not_an_empty_result(workspace, more):
     with pytest.raises(ToolError, match="unclosed group"):
         await call(workspace, "grep", pattern="f(", **more)

@@ -91,6 +91,14 @@ from harness.providers.catalog import Models
 from harness.toolbox import Toolbox
 settings = Settings(web={"search": "brave"}, images={"model": "openai/any", "price": 1})
 asyncio.run(Toolbox(settings, Models(settings)).select(Workspace(".", Permissions(net=True))))
-print(sorted({"mcp", "pydantic", "httpx", "bs4", "rich", "yaml", "jsonschema"} & set(sys.modules)))
+print(sorted({"mcp", "pydantic", "httpx", "html_to_markdown", "rich", "yaml", "jsonschema"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True) == "[]\n"
+
+
+async def test_learning_tools_are_given_only_by_name(workspace):
+    box = toolbox()
+    assert not [name for name in await names(box, workspace) if name.startswith("learn_")]
+    assert await names(box, workspace, ["learn_plan"]) == ["learn_plan"]
+    with pytest.raises(ConfigError, match="There are: learn_plan, learn_pass"):
+        await box.select(workspace, ["learn_everything"])
