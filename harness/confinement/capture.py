@@ -3,6 +3,7 @@
 import os
 import re
 import tempfile
+from collections.abc import Callable
 from typing import BinaryIO
 
 HEAD_BYTES = 10_000
@@ -17,7 +18,8 @@ CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Capture:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: Callable[[], str]) -> None:
+        """`folder` is asked for only if there is too much to show."""
         self._folder = folder
         self._line = self._head = self._tail = b""
         self._size = 0
@@ -65,8 +67,8 @@ class Capture:
     def _save(self, data: bytes, first: bool) -> None:
         try:
             if first:
-                _make_room(self._folder)
-                descriptor, self._path = tempfile.mkstemp(".txt", "output-", self._folder)
+                _make_room(folder := self._folder())
+                descriptor, self._path = tempfile.mkstemp(".txt", "output-", folder)
                 self._file = os.fdopen(descriptor, "wb", buffering=0)
             if self._file and self._saved < MAX_FILE_BYTES:
                 self._saved += self._file.write(data[: MAX_FILE_BYTES - self._saved])
@@ -78,9 +80,8 @@ class Capture:
 
 def _make_room(folder: str) -> None:
     """A run may last for months, so its oldest outputs give way."""
-    os.makedirs(folder, exist_ok=True)
     with os.scandir(folder) as entries:
-        newest_first = sorted(entries, key=lambda entry: -entry.stat().st_mtime)
+        newest_first = sorted(filter(os.DirEntry.is_file, entries), key=lambda entry: -entry.stat().st_mtime)
     total = 0
     for count, entry in enumerate(newest_first, 1):
         total += entry.stat().st_size

@@ -18,7 +18,7 @@ from typing import TypedDict
 from harness.confinement import git_config, snapshots
 from harness.confinement.git_config import Setting
 from harness.confinement.git_survey import DEPTH, Survey, affordable_depth, local_path, make_usable, survey
-from harness.confinement.paths import home, within
+from harness.confinement.paths import home, real, within
 from harness.confinement.repository import CONFIGS, checked_out_at, obeyed_files, pointed_at
 from harness.confinement.scratch import digest
 from harness.confinement.snapshots import Snapshot
@@ -153,7 +153,7 @@ class Guard:
                 if found:  # The change may have been the user's own, made while a command ran.
                     with contextlib.suppress(OSError):
                         os.makedirs(os.path.dirname(kept + path), exist_ok=True)
-                        snapshots.put(os.path.realpath(kept) + path, found)
+                        snapshots.put(real(kept) + path, found)
             if not faults:
                 break
         notes = []
@@ -185,7 +185,7 @@ def _pointers(found: Survey) -> list[str]:
 def _record(baseline: Baseline) -> None:
     roots = baseline["roots"]
     found = survey(roots)
-    pinned = dict.fromkeys(map(os.path.realpath, git_config.user_files()), "/")
+    pinned = dict.fromkeys(map(real, git_config.user_files()), "/")
     for repository in filter(None, map(checked_out_at, found.checkouts)):
         pinned |= dict.fromkeys(obeyed_files(*repository), repository.top)
     # The sandbox hides those that exist, but a command could create one, or replace a link.
@@ -226,7 +226,7 @@ def _pinned_faults(
     path: str, wanted: Snapshot, roots: dict[str, int]
 ) -> Iterator[tuple[str, Snapshot, Snapshot]]:
     folder, name = os.path.split(path)
-    if os.path.realpath(folder) == folder:
+    if real(folder) == folder:
         yield from snapshots.differences(path, wanted, snapshots.take(path))
     elif within(folder, roots) and folder not in roots:  # A folder on the way has become a link.
         yield from _pinned_faults(folder, ["folder", {name: wanted}], roots)
@@ -249,7 +249,7 @@ def _mend(before: Snapshot, now: Snapshot, git_folder: str, baseline: Baseline) 
         if setting.key in ("core.worktree", "core.bare"):
             # Either one moves the folder that a relative core.hooksPath starts from.
             free = f"{git_folder}/config" not in baseline["files"] or "/.git/modules/" in git_folder
-            return free and within(os.path.realpath(os.path.join(git_folder, value)), baseline["roots"])
+            return free and within(real(os.path.join(git_folder, value)), baseline["roots"])
         if ADDRESSES.fullmatch(setting.key):
             path = local_path(value, git_folder)
             if path is None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from harness.confinement import git_config
-from harness.confinement.paths import names_in, read_bytes, within
+from harness.confinement.paths import names_in, read_bytes, real, within
 from harness.confinement.repository import CONFIGS, MARKS, has_marks, pointed_at
 
 DEPTH = 4
@@ -42,7 +42,7 @@ def survey(roots: dict[str, int]) -> Survey:
     seen = set()
     while pending:
         place = pending.pop()
-        if place in seen or not within(place, roots) or os.path.realpath(place) != place:
+        if place in seen or not within(place, roots) or real(place) != place:
             continue
         seen.add(place)
         if os.path.lexists(f"{place}/.git"):
@@ -73,7 +73,7 @@ def local_path(url: str, git_folder: str) -> str | None:
     path = url.removeprefix("file://")
     if re.match("[^/]*:", path):
         return None
-    return os.path.realpath(os.path.join(git_folder.removesuffix("/.git"), os.path.expanduser(path)))
+    return real(os.path.join(git_folder.removesuffix("/.git"), os.path.expanduser(path)))
 
 
 def _reached_from(git_folder: str) -> Iterator[str]:

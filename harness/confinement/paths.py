@@ -22,8 +22,21 @@ def lineage(path: str) -> Iterator[str]:
         yield path
 
 
+def real(path: str) -> str:
+    """As `os.path.realpath`, and faster where the kernel can be asked."""
+    try:
+        descriptor = os.open(path, os.O_PATH)
+        try:
+            found = os.readlink(f"/proc/self/fd/{descriptor}")
+        finally:
+            os.close(descriptor)
+    except (OSError, AttributeError):
+        return os.path.realpath(path)
+    return found if found.startswith("/") and not found.endswith(" (deleted)") else os.path.realpath(path)
+
+
 def home() -> str:
-    return os.path.realpath(os.path.expanduser("~"))
+    return real(os.path.expanduser("~"))
 
 
 def names_in(folder: str) -> list[str]:

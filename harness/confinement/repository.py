@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 from harness.confinement import git_config
-from harness.confinement.paths import home, lineage, names_in, read_text, within
+from harness.confinement.paths import home, lineage, names_in, read_text, real, within
 
 CONFIGS = ("config", "config.worktree")
 MARKS = ({"objects", "refs"}, {"HEAD", "commondir"})
@@ -24,7 +24,7 @@ class Repository(NamedTuple):
 def pointed_at(pointer: str) -> str:
     """Where a `.git` folder, a `.git` file, or a `commondir` or `gitdir` file leads."""
     target = read_text(pointer).partition("\0")[0].removeprefix("gitdir: ").rstrip("\r\n")
-    return os.path.realpath(os.path.join(os.path.dirname(pointer), target) if target else pointer)
+    return real(os.path.join(os.path.dirname(pointer), target) if target else pointer)
 
 
 def checked_out_at(top: str) -> Repository | None:
@@ -39,7 +39,7 @@ def checked_out_at(top: str) -> Repository | None:
     if os.path.basename(worktrees) == "worktrees" and pointed_at(f"{own}/gitdir") == marker:
         return Repository(top, own, os.path.dirname(worktrees))
     for setting in git_config.load(f"{own}/config"):
-        if setting.key == "core.worktree" and os.path.realpath(os.path.join(own, setting.value or "")) == top:
+        if setting.key == "core.worktree" and real(os.path.join(own, setting.value or "")) == top:
             return Repository(top, own, own)
     return None
 
@@ -68,10 +68,8 @@ def obeyed_files(top: str, own: str, common: str) -> set[str]:
     for folder in hook_folders:
         hooks = (f"{folder}/{name}" for name in names_in(folder) if not name.endswith(".sample"))
         files |= {folder, *filter(os.path.islink, hooks)}
-    as_named = {
-        os.path.join(os.path.realpath(os.path.dirname(file)), os.path.basename(file)) for file in files
-    }
-    return (as_named | set(map(os.path.realpath, files))) - {top}
+    as_named = {os.path.join(real(os.path.dirname(file)), os.path.basename(file)) for file in files}
+    return (as_named | set(map(real, files))) - {top}
 
 
 def has_marks(folder: str, adding: str = "") -> bool:

@@ -37,7 +37,8 @@ class Scratch:
 
     @property
     def output(self) -> str:
-        return f"{self.path}/output"
+        os.makedirs(folder := f"{self.path}/output", exist_ok=True)
+        return folder
 
     def close(self) -> None:
         with self._lock:

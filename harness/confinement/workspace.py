@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from harness.config import onyx_home
-from harness.confinement.paths import home, within
+from harness.confinement.paths import home, links_on_the_way, within
 from harness.confinement.policy import Permissions, real_path
 from harness.confinement.repository import Repository, checked_out_at, repository_of, steers_git
 from harness.confinement.rules import Access, Rules, build_rules, own_code
@@ -69,7 +69,7 @@ class Grants:
 
     @cached_property
     def extra(self) -> tuple[str, ...]:
-        return tuple(real_path(path, self.root) for path in self.permissions.write)
+        return self._places(self.permissions.write)
 
     @cached_property
     def writable(self) -> tuple[str, ...]:
@@ -79,7 +79,7 @@ class Grants:
     def readable(self) -> list[str]:
         # Git would take the files that it cannot see for deleted, so the whole checkout is readable.
         top = [self.repository.top] if self.repository else []
-        return [*self.writable, *top, *(real_path(path, self.root) for path in self.permissions.read)]
+        return [*self.writable, *top, *self._places(self.permissions.read)]
 
     @cached_property
     def named(self) -> list[str]:
@@ -104,6 +104,14 @@ class Grants:
         code = [path for path in own_code() if not within(self.root, [path])]
         hooks = [f"{folder}/hooks" for folder in self.git if not os.path.islink(f"{folder}/hooks")]
         return hooks + [path for path in code if not within(path, self.extra)]
+
+    def _places(self, paths: tuple[str, ...]) -> tuple[str, ...]:
+        """A run stores real paths. If one now leads through a link in the workspace, a command moved it."""
+        return tuple(
+            real_path(path, self.root)
+            for path in paths
+            if not (os.path.isabs(path) and any(within(link, [self.root]) for link in links_on_the_way(path)))
+        )
 
 
 @dataclass
@@ -202,8 +210,8 @@ class Workspace:
         if self.scratch.made:
             rules[self.scratch.made] = Access.NONE
             rules[self.scratch.tmp] = Access.WRITE
-            if os.path.isdir(self.scratch.output):
-                rules[self.scratch.output] = Access.READ
+            if os.path.isdir(output := f"{self.scratch.made}/output"):
+                rules[output] = Access.READ
         return rules
 
     def resolve(self, path: str, *, write: bool = False) -> Path:

@@ -47,7 +47,7 @@ async def _run(workspace: Workspace, line: str, timeout: float) -> ToolOutput:
     from harness.confinement.processes import piped_to
 
     _refuse_forbidden(line)
-    capture = Capture(workspace.scratch.output)
+    capture = Capture(lambda: workspace.scratch.output)
     try:
         with standard_input(None) as nothing, piped_to(capture.add) as output:
             outcome = await Execution(workspace, Command(line, timeout)).run([nothing, output, output])

@@ -80,7 +80,7 @@ async def test_binary_output_and_escape_sequences_are_made_safe(workspace):
 
 @given(st.lists(st.text("ab\r\né", max_size=6)))
 def test_folding_does_not_depend_on_how_the_output_arrives(chunks):
-    collected = capture.Capture("unused")
+    collected = capture.Capture(str)
     for chunk in chunks:
         for piece in (chunk.encode()[:1], chunk.encode()[1:]):
             collected.add(piece)

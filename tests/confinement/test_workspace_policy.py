@@ -105,6 +105,12 @@ def test_narrowing_never_widens(project, user, opened):
         opened(project, unconfined=True).narrow(read_only=True).resolve("a", write=True)
 
 
+def test_a_stored_grant_does_not_follow_a_link_made_since(project, user, opened):
+    (project / "out").symlink_to(user)
+    with pytest.raises(Refused):
+        opened(project, write=(f"{project}/out",)).resolve("out/diary.txt")
+
+
 def test_the_harness_can_open_one_folder_of_its_own(project, home, opened):
     workspace = opened(project)
     assert workspace.reading(home / "skills/a").resolve(f"{home}/skills/a/run") == home / "skills/a/run"
