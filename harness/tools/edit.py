@@ -71,6 +71,8 @@ def _is_utf8(content: bytes) -> bool:
 
 def _nearest(text: str, old: str) -> str:
     """Show the lines that were probably meant: those around the best match for the longest line of `old`."""
+    if "\n" in old and "\n" not in text and "\r" in text:
+        return "Its lines end in a bare carriage return. Write \\r for each line break."
     lines, wanted = text.split("\n"), old.strip("\n").split("\n")
     keys, wanted_keys = ([line.strip()[:_COMPARED_WIDTH] for line in part] for part in (lines, wanted))
     anchor = max(wanted_keys, key=len)

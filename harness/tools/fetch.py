@@ -64,7 +64,7 @@ async def _get(url: httpx.URL, settings: WebSettings) -> tuple[httpx.Response, b
     for address in addresses[:-1]:
         try:
             return await ask(address)
-        except httpx.ConnectError:
+        except (httpx.ConnectError, httpx.ConnectTimeout):
             continue
     return await ask(addresses[-1])
 

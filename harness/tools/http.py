@@ -13,6 +13,8 @@ import msgspec
 
 from harness.errors import ToolError
 
+CONNECT_SECONDS = 10
+
 T = TypeVar("T")
 
 
@@ -28,15 +30,16 @@ async def bounded(what: str, seconds: float) -> AsyncIterator[None]:
             yield
     except TimeoutError:
         raise ToolError(f"{what} did not finish within {seconds:g} seconds.") from None
-    except httpx.ConnectError as error:
-        raise Rejected(f"{what} could not be reached: {error}") from None
+    except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+        raise Rejected(f"{what} could not be reached: {str(error) or 'no answer'}") from None
     except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, OverflowError, zlib.error) as error:
         raise ToolError(f"{what} failed: {str(error) or type(error).__name__}") from None
 
 
 def client(*, use_proxy: bool) -> httpx.AsyncClient:
     headers = {"User-Agent": "Onyx", "Accept-Encoding": "gzip"}
-    return httpx.AsyncClient(headers=headers, timeout=None, verify=_certificates(), trust_env=use_proxy)
+    timeout = httpx.Timeout(None, connect=CONNECT_SECONDS)
+    return httpx.AsyncClient(headers=headers, timeout=timeout, verify=_certificates(), trust_env=use_proxy)
 
 
 async def read_body(response: httpx.Response, limit: int) -> bytes:

@@ -43,7 +43,10 @@ async def connect(
                 headers=_expand_all(settings.headers),
                 auth=_sign_in(url, settings.oauth, folder.with_suffix(".oauth")),
                 timeout=None,
-                event_hooks={"request": [_remember_token]},
+                event_hooks={
+                    "request": [_remember_token],
+                    "response": [] if settings.oauth else [_need_no_sign_in],
+                },
             )
             await stack.enter_async_context(http)
             transport = streamable_http_client(
@@ -123,6 +126,14 @@ def _sign_in(url: str, given: bool | OAuthClient, tokens: Path) -> httpx2.Auth |
 
 async def _remember_token(request: httpx2.Request) -> None:
     remember(request.headers.get("authorization", "").rpartition(" ")[2])
+
+
+async def _need_no_sign_in(response: httpx2.Response) -> None:
+    """The SDK's own message would not name the status."""
+    if response.status_code == 401:
+        raise PermissionError(
+            "it answered HTTP 401. Give it a valid token in `headers`, or set `oauth = true`"
+        )
 
 
 def _expand(text: str) -> str:

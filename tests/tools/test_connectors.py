@@ -170,6 +170,13 @@ async def test_streamable_http_with_a_token_until_the_server_dies(workspace, mon
         process.wait()
 
 
+async def test_a_server_that_wants_a_sign_in_says_so(workspace, site):
+    site.pages["/mcp"] = 401, {}, b""
+    async with contextlib.aclosing(toolbox(f'mcp.s.url = "{site.url}/mcp"')) as box:
+        with pytest.raises(ToolError, match=r"HTTP 401.*oauth = true"):
+            await box.select(workspace, ["s__*"])
+
+
 QUICK_SCENARIOS = ["tools_call", "request-metadata", "http-custom-headers", "auth/pre-registration"]
 # Onyx puts no server's questions to a person, and publishes no client metadata document.
 UNSUPPORTED = {"elicitation-sep1034-client-defaults", "sep-2322-client-request-state", "auth/basic-cimd"}

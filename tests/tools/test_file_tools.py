@@ -180,6 +180,7 @@ def test_replacing_all_agrees_with_str_replace_in_any_saved_form(head, old, tail
         (b"top\ndef f():\n\treturn 10\n", "def f():\n    return 10", "z", "line 2.*\ndef f...\n\treturn 10"),
         (b"one\ntimeout = 30\n", "timeout = 60", "z", "line 2.*\ntimeout = 30"),
         (b"one\n", "quick", "z", "Nothing in it is close"),
+        (b"a\rb\r", "a\nb", "z", "bare carriage return"),
         (b"one", "", "z", "empty"),
         (b"one", "one", "one", "the same"),
         (b"\x99 one", "one", "é", "not UTF-8"),

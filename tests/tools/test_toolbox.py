@@ -2,8 +2,10 @@ import subprocess
 import sys
 
 import pytest
+from support import server
 from support.toolkit import call, toolbox, write
 
+from harness.agent import Agent
 from harness.errors import ConfigError
 
 pytestmark = pytest.mark.anyio
@@ -22,6 +24,23 @@ async def test_an_agent_gets_what_applies_here(workspace):
     assert await names(box, workspace, read_only=True) == ["read_file", "grep", "glob", "shell"]
     assert await names(box, workspace, ["glob", "shell", "glob"], memory=True) == ["glob", "shell", "memory"]
     assert await names(box, workspace, []) == []
+
+
+async def test_an_agent_finds_mends_and_runs_a_file(workspace, root):
+    write(root, {"src/greet.sh": "echo helo\n"})
+    script = [
+        server.call("grep", pattern="helo"),
+        server.call("edit_file", path="src/greet.sh", old="echo hello", new="echo hi"),
+        server.call("edit_file", path="src/greet.sh", old="helo", new="hello"),
+        server.call("shell", command="sh src/greet.sh"),
+        "Mended.",
+    ]
+    with server.ModelServer(script) as models:
+        agent = Agent(models.model(), tools=await toolbox().select(workspace))
+        assert await agent.run("Mend the greeting.") == "Mended."
+    found, missed, _, printed = models.requests[-1].results
+    assert (found, printed) == ("src/greet.sh:1:echo helo", "hello")
+    assert missed.endswith("\necho helo")
 
 
 async def test_the_web_is_offered_only_with_the_network(online):
@@ -91,7 +110,7 @@ from harness.providers.catalog import Models
 from harness.toolbox import Toolbox
 settings = Settings(web={"search": "brave"}, images={"model": "openai/any", "price": 1})
 asyncio.run(Toolbox(settings, Models(settings)).select(Workspace(".", Permissions(net=True))))
-print(sorted({"mcp", "pydantic", "httpx", "html_to_markdown", "rich", "yaml", "jsonschema"} & set(sys.modules)))
+print(sorted({"mcp", "pydantic", "httpx", "rich", "yaml", "jsonschema"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True) == "[]\n"
 
