@@ -1,0 +1,99 @@
+"""The authoring API: what a `*.program.py` file imports.
+
+Names load on first use, because the host imports this package too and has no use for them.
+"""
+
+from importlib import import_module
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from onyx_vm.api.agents import Handle, run, spawn
+    from onyx_vm.api.effects import (
+        CommandResult,
+        Spending,
+        ask,
+        checkpoint,
+        files,
+        inbox,
+        require,
+        sh,
+        sleep,
+        spending,
+        tool,
+    )
+    from onyx_vm.api.programs import Call, Program, program, restart
+    from onyx_vm.api.repl import CellOutput, Repl, repl
+    from onyx_vm.api.state import Grant, State, state
+    from onyx_vm.errors import (
+        AgentBlocked,
+        AgentBudgetExceeded,
+        AgentError,
+        AgentFailed,
+        AgentTimeout,
+        BudgetExceeded,
+        Cancelled,
+        CommandFailed,
+        CommandInterrupted,
+        CommandTimeout,
+        InvalidProgram,
+        MergeConflict,
+        OrchestrationError,
+        ReplayMismatch,
+        StateError,
+        StepLimitExceeded,
+        ToolFailed,
+    )
+
+__all__ = [
+    "AgentBlocked",
+    "AgentBudgetExceeded",
+    "AgentError",
+    "AgentFailed",
+    "AgentTimeout",
+    "BudgetExceeded",
+    "Call",
+    "Cancelled",
+    "CellOutput",
+    "CommandFailed",
+    "CommandInterrupted",
+    "CommandResult",
+    "CommandTimeout",
+    "Grant",
+    "Handle",
+    "InvalidProgram",
+    "MergeConflict",
+    "OrchestrationError",
+    "Program",
+    "Repl",
+    "ReplayMismatch",
+    "Spending",
+    "State",
+    "StateError",
+    "StepLimitExceeded",
+    "ToolFailed",
+    "ask",
+    "checkpoint",
+    "files",
+    "inbox",
+    "program",
+    "repl",
+    "require",
+    "restart",
+    "run",
+    "sh",
+    "sleep",
+    "spawn",
+    "spending",
+    "state",
+    "tool",
+]
+
+if not TYPE_CHECKING:
+    _HOMES = ("errors", "api.effects", "api.programs", "api.state", "api.agents", "api.repl")
+
+    def __getattr__(name: str) -> object:
+        for home in _HOMES if name in __all__ else ():
+            module = import_module(f"{__name__}.{home}")
+            if hasattr(module, name):
+                return getattr(module, name)
+        raise AttributeError(f"module 'onyx_vm' has no attribute {name!r}")

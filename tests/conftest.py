@@ -2,11 +2,17 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support.project import Project
+from support.server import ModelServer
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+MODEL_CACHE = os.environ.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface")
+# Each test starts Python afresh, and without bytecode each would compile all that it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture
@@ -19,6 +25,26 @@ def home(tmp_path_factory, monkeypatch):
     """Every test has its own $ONYX_HOME, and no key that could reach a real model."""
     path = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("ONYX_HOME", str(path))
+    # Nor the user's own skills and agent files. Downloaded models stay where they are.
+    monkeypatch.setenv("HF_HOME", MODEL_CACHE)
+    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("user")))
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     for name in [name for name in os.environ if name.endswith("_API_KEY")]:
         monkeypatch.delenv(name)
     return path
+
+
+@pytest.fixture
+def project(tmp_path):
+    path = tmp_path / "project"
+    path.mkdir()
+    project = Project(path)
+    yield project
+    project.close()
+
+
+@pytest.fixture
+def server(home):
+    """A scripted model, set up as the default. Give it `server.script`."""
+    with ModelServer() as server:
+        yield server.configure(home)

@@ -4,6 +4,8 @@ import os
 import sys
 from importlib import import_module
 
+OPEN_FILES = 10_240
+
 COMMANDS = {
     "run": "run a program",
     "resume": "carry on a stopped run",
@@ -44,6 +46,10 @@ def main() -> int:
         return 0
     if name not in COMMANDS:
         return _usage(name)
+    if name in ("run", "resume", "retry"):
+        from onyx_vm.host.process import start_early
+
+        start_early()
     try:
         return _dispatch(name, words)
     except KeyboardInterrupt:
@@ -56,15 +62,32 @@ def main() -> int:
 
 def _dispatch(name: str, words: list[str]) -> int:
     import argparse
+    import gc
+    import resource
 
     from harness.errors import HarnessError
     from onyx_vm.cli.output import say
 
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
+    # Each agent at work holds a connection, and the usual soft limit is 256 or 1,024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES) if hard > 0 else OPEN_FILES), hard)
+    )
+    # Imports make many objects and no garbage.
+    gc.disable()
     command = import_module(f"{__name__}.{name}")
-    parser = argparse.ArgumentParser(prog=f"onyx {name}", description=command.__doc__)
+    gc.freeze()
+    gc.enable()
+    parser = argparse.ArgumentParser(
+        prog=f"onyx {name}", description=command.__doc__, conflict_handler="resolve"
+    )
     command.configure(parser)
+    # Options may stand between the other words, which argparse cannot do for a command with subcommands.
+    parse = parser.parse_args if parser._subparsers else parser.parse_intermixed_args
     try:
-        status: int = command.main(parser.parse_args(words))
+        status: int = command.main(parse(words))
     except HarnessError as error:
         say(f"onyx {name}: {error}")
         return 2

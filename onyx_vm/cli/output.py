@@ -2,11 +2,15 @@
 
 import re
 import sys
+import time
 from collections.abc import Iterable, Sequence
 
 import msgspec
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+_encode = msgspec.json.Encoder(enc_hook=str, decimal_format="number").encode
 
 
 def plain(text: str) -> str:
@@ -20,7 +24,7 @@ def say(text: str) -> None:
 
 
 def print_json(value: object, *, indent: int = 0) -> None:
-    text = msgspec.json.format(msgspec.json.encode(value, enc_hook=str), indent=indent).decode()
+    text = msgspec.json.format(_encode(value), indent=indent).decode()
     print(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
 
 
@@ -28,3 +32,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     cells = [header, *([" ".join(plain(str(cell)).split()) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+
+
+def clock_time(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))

@@ -1,0 +1,294 @@
+"""`run` and `spawn`, for agents and for child programs."""
+
+import asyncio
+import contextlib
+import inspect
+import os
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
+
+from pydantic import ValidationError
+
+from onyx_vm.api.effects import Duration, PathLike, optional_path, seconds
+from onyx_vm.api.functions import Functions
+from onyx_vm.api.programs import Call
+from onyx_vm.api.state import Grant, State
+from onyx_vm.api.state_tool import StateTool
+from onyx_vm.api.values import Shape, faults, shape_of
+from onyx_vm.errors import AgentFailed, AgentTimeout, BudgetExceeded, Cancelled, InvalidProgram
+from onyx_vm.guest.callbacks import Rejected, answering
+from onyx_vm.guest.failures import blame
+from onyx_vm.guest.loop import BRANCH, LOOP, SCOPE, Task
+from onyx_vm.guest.requests import at_step, effect, new_step, request
+from onyx_vm.guest.scopes import SCOPES, first_done
+from onyx_vm.protocol import Notify, Pause, RunAgent
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+Prompt = str | Callable[[], str]
+
+MAX_REFUSALS = 10
+"""A program that is refused by the same budget this often in a row is stopped."""
+
+
+class ProgramOptions(TypedDict, total=False):
+    model: str | None
+    budget: float | None
+    timeout: Duration | None
+    on: str | None
+
+
+class AgentOptions(ProgramOptions, total=False):
+    type: str
+    max_steps: int | None
+    state: Sequence[State[Any] | Grant[Any]]
+    tools: Sequence[str | Callable[..., Any]] | None
+    cwd: PathLike | None
+    images: Sequence[PathLike]
+    effort: str | None
+    memory: bool | None
+    net: bool | None
+    writable: Sequence[PathLike] | None
+    follow_up: bool
+
+
+class Handle(Generic[T_co]):
+    """An agent or a program at work in the background."""
+
+    def __init__(self, step: str, task: Task[T_co]) -> None:
+        self.step = step
+        self._task = task
+
+    @property
+    def done(self) -> bool:
+        return self._task.done()
+
+    @effect
+    async def result(self) -> T_co:
+        """Wait for it to end. Giving up on the wait does not cancel it."""
+        await first_done([self._task])
+        if self._task.cancelled():
+            BRANCH.get().absorb(self._task.branch)
+            raise at_step(Cancelled(f"{self.step} was cancelled."), self.step)
+        return self._task.result()
+
+    @effect
+    async def notify(self, text: str) -> None:
+        """Steer it: the text reaches an agent before its next request, or a program's `inbox()`."""
+        await request(new_step("notify"), Notify(self.step, text))
+
+    @effect
+    async def cancel(self) -> None:
+        """End it, and wait until it has stopped."""
+        self._task.cancel()
+        await first_done([self._task])
+        BRANCH.get().absorb(self._task.branch)
+
+    @effect
+    async def pause(self) -> None:
+        """Let it begin nothing new. What is under way finishes."""
+        await self._set_paused(True)
+
+    @effect
+    async def resume(self) -> None:
+        await self._set_paused(False)
+
+    async def _set_paused(self, paused: bool) -> None:
+        if self.step in SCOPES:
+            SCOPES[self.step].paused = paused
+        if not self.done:
+            await request(new_step("pause" if paused else "resume"), Pause(self.step, paused))
+
+    def __hash__(self) -> int:
+        return hash(self._task)
+
+    def __repr__(self) -> str:
+        return f"<handle of {self.step}, {'ended' if self.done else 'running'}>"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+@overload
+async def run(call: Call[T], /, **options: Unpack[ProgramOptions]) -> T: ...
+@overload
+async def run(
+    name: str | None = None, *, prompt: Prompt, output: None = None, **options: Unpack[AgentOptions]
+) -> str: ...
+@overload
+async def run(
+    name: str | None = None, *, prompt: Prompt, output: type[T], **options: Unpack[AgentOptions]
+) -> T: ...
+@overload
+async def run(
+    name: str | None = None, *, prompt: Prompt, output: Any, **options: Unpack[AgentOptions]
+) -> Any: ...
+@effect
+async def run(name: Any = None, **options: Any) -> Any:
+    """Run one agent, or a call of a program, and return its result."""
+    return await _prepare(name, options)[1]
+
+
+@overload
+async def spawn(call: Call[T], /, **options: Unpack[ProgramOptions]) -> Handle[T]: ...
+@overload
+async def spawn(
+    name: str | None = None, *, prompt: Prompt, output: None = None, **options: Unpack[AgentOptions]
+) -> Handle[str]: ...
+@overload
+async def spawn(
+    name: str | None = None, *, prompt: Prompt, output: type[T], **options: Unpack[AgentOptions]
+) -> Handle[T]: ...
+@overload
+async def spawn(
+    name: str | None = None, *, prompt: Prompt, output: Any, **options: Unpack[AgentOptions]
+) -> Handle[Any]: ...
+@effect
+async def spawn(name: Any = None, **options: Any) -> Handle[Any]:
+    """The same as `run`, in the background. The program waits for it before it ends."""
+    step, work = _prepare(name, options)
+    task = LOOP.create_task(_blamed(work, BRANCH.get().source))
+    SCOPE.get().spawned[task] = None
+    # Let it reach the host first, so that there is something to notify.
+    await asyncio.sleep(0)
+    return Handle(step, task)
+
+
+async def _blamed(work: Coroutine[Any, Any, T], source: str) -> T:
+    try:
+        return await work
+    except Exception as error:
+        blame(error, source)
+        raise
+
+
+def _prepare(target: Any, options: dict[str, Any]) -> tuple[str, Coroutine[Any, Any, Any]]:
+    is_call = isinstance(target, Call)
+    known = ProgramOptions.__annotations__ if is_call else (*AgentOptions.__annotations__, "prompt", "output")
+    if unknown := [name for name in options if name not in known]:
+        kind = "A program" if is_call else "An agent"
+        raise InvalidProgram(f"{kind} has no option {unknown[0]!r}. It takes: {', '.join(known)}.")
+    if is_call:
+        step = new_step(target.program.name)
+        return step, _program(step, target, **options)
+    if not isinstance(target, str | None):
+        raise InvalidProgram(f"Expected an agent's name or a call such as `review(pr=1)`, not {target!r}.")
+    if "prompt" not in options:
+        raise InvalidProgram('An agent needs a prompt: `run("name", prompt="...")`.')
+    agent = _Agent(target, **options)
+    return agent.step, agent.run()
+
+
+async def _program(step: str, call: Call[T], timeout: Duration | None = None, **options: Any) -> T:
+    limit = asyncio.timeout(seconds(timeout))
+    try:
+        async with limit:
+            return await call.perform(step, **options)
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        raise at_step(AgentTimeout(f"{step} was stopped after {seconds(timeout):g} s."), step) from None
+
+
+def _listed(option: str, value: Any) -> list[Any]:
+    if not isinstance(value, list | tuple):
+        raise InvalidProgram(f"{option} takes a list: write {option}=[{value!r}].")
+    return list(value)
+
+
+class _Agent:
+    """Builds one agent's request, and answers the host's calls while it runs."""
+
+    def __init__(
+        self,
+        name: str | None,
+        *,
+        prompt: Prompt,
+        output: Any = None,
+        state: Any = (),
+        tools: Any = None,
+        timeout: Duration | None = None,
+        cwd: PathLike | None = None,
+        images: Any = (),
+        writable: Any = None,
+        follow_up: bool = False,
+        **plain: Any,
+    ) -> None:
+        self.prompt = prompt
+        self.output: Shape | None = None if output is None else shape_of(output)
+        self.state = StateTool(_listed("state", state))
+        listed = _listed("tools", () if tools is None else tools)
+        self.functions = Functions([each for each in listed if not isinstance(each, str)])
+        self.step = new_step(str(name or "agent"))
+        self.body = RunAgent(
+            "",
+            name,
+            output=self.output.schema if self.output else None,
+            timeout=seconds(timeout),
+            tools=None
+            if tools is None
+            else [each for each in listed if isinstance(each, str) and each != "state"],
+            functions=self.functions.described() + ([self.state.function()] if self.state.grants else []),
+            gated=any(grant.conditions for grant in self.state.grants.values()),
+            cwd=optional_path(cwd),
+            images=[os.fspath(image) for image in _listed("images", images)],
+            writable=None
+            if writable is None
+            else [os.fspath(path) for path in _listed("writable", writable)],
+            **plain,
+        )
+        threads = SCOPE.get().program.threads
+        if follow_up and not name:
+            raise InvalidProgram("follow_up=True continues the last agent of a name, so give it one.")
+        if name and follow_up and name in threads:
+            self.body.thread = threads[name]
+        elif name:
+            threads[name] = self.step
+
+    async def run(self) -> Any:
+        body = self.body
+        prompt = self.prompt() if callable(self.prompt) else self.prompt
+        body.prompt = await prompt if inspect.isawaitable(prompt) else prompt
+        if not isinstance(body.prompt, str) or not body.prompt.strip():
+            raise InvalidProgram(f"A prompt must be text, and not empty. This one is {body.prompt!r}.")
+        changes = (
+            (body.type != "read" and body.tools != [])
+            or bool(self.functions.by_name)
+            or any(grant.writable for grant in self.state.grants.values())
+        )
+        is_called_back = body.functions or self.output
+        try:
+            async with answering(self.step, self._answer) if is_called_back else contextlib.nullcontext():
+                value = (await request(self.step, body, changes=changes)).value
+        except BudgetExceeded as error:
+            _count_refusal(error)
+            raise
+        try:
+            return self.output.load(value) if self.output else value
+        except ValidationError as error:
+            raise at_step(
+                AgentFailed(f"{self.step} gave a wrong result: {faults(error)}."), self.step
+            ) from None
+
+    async def _answer(self, name: str, arguments: Any) -> Any:
+        if name == "finish" and self.output:
+            try:
+                self.output.load(arguments)
+            except ValidationError as error:
+                raise Rejected(faults(error)) from None
+            return None
+        if name == "until":
+            return await self.state.unmet()
+        if name == "state" and self.state.grants:
+            return await self.state.use(arguments)
+        return await self.functions.call_as_tool(name, arguments)
+
+
+def _count_refusal(error: BudgetExceeded) -> None:
+    branch, owner = BRANCH.get(), error.owner or ""
+    count = branch.refusals[0] + 1 if branch.refusals[1] == owner else 1
+    branch.refusals = (count, owner)
+    scope = SCOPES.get(owner)
+    if count >= MAX_REFUSALS and scope and not scope.stopped.done():
+        error.add_note(f"The program was stopped, since it went on after {count} such refusals.")
+        scope.stopped.set_result(error)

@@ -1,0 +1,178 @@
+"""The effects that need no agent: commands, files, tools, time, questions and money."""
+
+import math
+import os
+import shlex
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal, TypeVar, overload
+
+from pydantic import ValidationError
+
+from onyx_vm import protocol
+from onyx_vm.api.values import faults, jsonable, shape_of
+from onyx_vm.errors import CommandFailed, CommandTimeout, InvalidProgram
+from onyx_vm.guest.loop import LOOP, SCOPE
+from onyx_vm.guest.requests import at_step, effect, new_step, request
+
+T = TypeVar("T")
+PathLike = str | os.PathLike[str]
+Credential = Literal["ssh", "github"]
+Duration = float | timedelta
+
+SHOWN_OUTPUT = 2000
+
+
+def seconds(duration: Duration | None) -> float | None:
+    return duration.total_seconds() if isinstance(duration, timedelta) else duration
+
+
+def optional_path(path: PathLike | None) -> str | None:
+    return None if path is None else os.fspath(path)
+
+
+@effect
+async def checkpoint(message: str = "", name: str | None = None, data: Any = None) -> None:
+    """Record progress, and wake whoever watches the run."""
+    await request(new_step("checkpoint"), protocol.Checkpoint(message, name, jsonable(data)))
+
+
+@effect
+async def sleep(duration: Duration) -> None:
+    """Wait. The deadline stands if the run is stopped and resumed."""
+    await request(new_step("sleep"), protocol.Sleep(max(0, min(seconds(duration) or 0, 1e9))))
+
+
+@dataclass(frozen=True)
+class CommandResult:
+    code: int
+    stdout: str
+    stderr: str
+
+
+@effect
+async def sh(
+    command: str | Sequence[PathLike],
+    *,
+    check: bool = True,
+    timeout: Duration | None = None,
+    cwd: PathLike | None = None,
+    env: Mapping[str, str] | None = None,
+    input: str | None = None,
+    using: Credential | Sequence[Credential] | None = None,
+    on: str | None = None,
+    rerun: bool = False,
+) -> CommandResult:
+    """Run a confined command. A list never meets a shell. `rerun` says it is safe to repeat after a crash."""
+    words = command if isinstance(command, str) else [_word(word) for word in command]
+    lent: list[Credential] = [using] if isinstance(using, str) else list(using or ())
+    variables = None if env is None else dict(env)
+    body = protocol.Sh(words, seconds(timeout), optional_path(cwd), variables, input, lent, on, rerun)
+    step = new_step("sh")
+    code, stdout, stderr, timed_out = (await request(step, body, changes=True)).value
+    if timed_out or (check and code):
+        shown = (words if isinstance(words, str) else shlex.join(words))[:SHOWN_OUTPUT]
+        tail = (stderr.strip() or stdout.strip())[-SHOWN_OUTPUT:]
+        error = (
+            CommandTimeout(f"`{shown}` was stopped after {body.timeout:g} s.\n{tail}".strip())
+            if timed_out
+            else CommandFailed(f"`{shown}` exited with status {code}.\n{tail}".strip())
+        )
+        raise at_step(error, step, code=code, stdout=stdout, stderr=stderr)
+    return CommandResult(code, stdout, stderr)
+
+
+def _word(word: object) -> str:
+    if not isinstance(word, str | os.PathLike):
+        raise InvalidProgram(f"Each word of a command must be text, and {word!r} is not. Use str().")
+    return os.fspath(word)
+
+
+class Files:
+    """Workspace files, exactly as they are."""
+
+    @effect
+    async def read(self, path: PathLike) -> str:
+        text: str = await self._do(protocol.File("read", os.fspath(path)))
+        return text
+
+    @effect
+    async def write(self, path: PathLike, text: str) -> None:
+        await self._do(protocol.File("write", os.fspath(path), text), changes=True)
+
+    @effect
+    async def append(self, path: PathLike, text: str) -> None:
+        await self._do(protocol.File("append", os.fspath(path), text), changes=True)
+
+    @effect
+    async def glob(self, pattern: PathLike) -> list[str]:
+        paths: list[str] = await self._do(protocol.File("glob", os.fspath(pattern)))
+        return paths
+
+    async def _do(self, body: protocol.File, changes: bool = False) -> Any:
+        return (await request(new_step(body.action), body, changes=changes)).value
+
+
+files = Files()
+
+
+@effect
+async def tool(name: str, /, **arguments: Any) -> str:
+    """Call a harness or MCP tool, with no model in between."""
+    text: str = (
+        await request(new_step(name), protocol.UseTool(name, jsonable(arguments)), changes=True)
+    ).value
+    return text
+
+
+@overload
+async def ask(question: str, *, timeout: Duration | None = None) -> str: ...
+@overload
+async def ask(question: str, output: type[T], *, timeout: Duration | None = None) -> T: ...
+@overload
+async def ask(question: str, output: Any, *, timeout: Duration | None = None) -> Any: ...
+@effect
+async def ask(question: str, output: Any = str, *, timeout: Duration | None = None) -> Any:
+    """Ask a person. Raises `TimeoutError` if `timeout` passes with no answer."""
+    shape, asked = shape_of(output), question
+    while True:
+        answer = await request(new_step("ask"), protocol.Ask(asked, shape.schema, seconds(timeout)))
+        try:
+            return shape.load(answer.value)
+        except ValidationError as error:
+            # The host checks the schema; the type's own validators can run only here.
+            asked = f"{question}\n(The last answer did not fit: {faults(error)})"
+
+
+async def inbox() -> AsyncIterator[str]:
+    """What `notify` sends to this program, in order."""
+    queue = SCOPE.get().program.inbox
+    while True:
+        LOOP.listeners += 1
+        try:
+            text = await queue.get()
+        finally:
+            LOOP.listeners -= 1
+        yield text
+
+
+@effect
+async def require(*needs: str) -> None:
+    """Declare permissions: "net", "ssh", "github", "read:PATH", "write:PATH"."""
+    flat = [need for each in needs for need in ([each] if isinstance(each, str) else each)]
+    await request(new_step("require"), protocol.Require(flat))
+
+
+@dataclass(frozen=True)
+class Spending:
+    spent: float
+    left: float
+    """The least that any enclosing budget has left; infinity under none."""
+
+
+@effect
+async def spending() -> Spending:
+    """Dollars spent and left, for the current program."""
+    spent, left = (await request(new_step("spending"), protocol.GetSpending())).value
+    return Spending(float(spent), math.inf if left is None else float(left))

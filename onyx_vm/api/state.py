@@ -1,0 +1,248 @@
+"""Named, typed values that outlive a run.
+
+The guest holds a replica of each namespace. A write is a patch against the replica's version; if
+another writer came first, the host sends what was missed and the change is worked out again.
+"""
+
+import asyncio
+import inspect
+import re
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Self, TypeVar, cast
+
+import msgspec
+from msgspec import Raw
+from pydantic import ValidationError
+from pydantic_core import core_schema
+
+from onyx_vm import patches
+from onyx_vm.api.values import faults, shape_of
+from onyx_vm.errors import InvalidProgram, StateError
+from onyx_vm.guest.failures import blame
+from onyx_vm.guest.loop import BRANCH, LOOP
+from onyx_vm.guest.requests import at_step, effect, new_step, request
+from onyx_vm.protocol import MAX_STATE_BYTES, ReadState, StateAt, StateScope, UpdateState, encode
+
+T = TypeVar("T")
+
+_NAME = re.compile(r"[^\s\x00-\x1f]{1,200}")
+_decode_changes = msgspec.json.Decoder(list[tuple[int, patches.Patch]]).decode
+
+
+class Replica:
+    def __init__(self) -> None:
+        self.version = 0
+        self.data: Any = None
+        """The stored JSON, or None before the first write and after a reset."""
+        self.step = ""
+        self.fresh_in = -1
+        """The activation in which the host last confirmed this version."""
+        self.writing = asyncio.Lock()
+
+    def follow(self, step: str, answer: StateAt) -> Iterator[None]:
+        """Apply the changes that came with `answer`, pausing after each."""
+        self.step, self.fresh_in = step, LOOP.activation
+        for version, patch in _decode_changes(answer.value) if answer.version > self.version else ():
+            if version > self.version:
+                self.version, self.data = version, patches.apply(self.data, patch)
+                yield
+
+    def catch_up(self, step: str, answer: StateAt) -> None:
+        for _ in self.follow(step, answer):
+            pass
+
+
+_replicas: dict[tuple[StateScope, str], Replica] = {}
+
+
+class State(Generic[T]):
+    """A namespace. Make one with `state()`."""
+
+    def __init__(self, name: str, model: type[T], initial: T | None, scope: StateScope) -> None:
+        if not _NAME.fullmatch(name):
+            raise InvalidProgram(f"{name!r} cannot name a state. Use up to 200 characters, without spaces.")
+        if scope not in ("project", "run"):
+            raise InvalidProgram(f'scope must be "project" or "run", not {scope!r}.')
+        self.name = name
+        self.shape = shape_of(model)
+        self._key = (scope, name)
+        self._declared = False
+        self._replica = _replicas.setdefault(self._key, Replica())
+        try:
+            self._initial = self.shape.dump(model() if initial is None else self.shape.check(initial))
+        except (TypeError, ValueError) as error:
+            why = faults(error) if isinstance(error, ValidationError) else str(error)
+            raise InvalidProgram(
+                f"State {name!r} has no valid first value ({why}). Give fields defaults, or pass initial=."
+            ) from None
+
+    @effect
+    async def get(self) -> T:
+        """A copy of the current value. Changing it changes nothing: use `update`."""
+        await self._refresh(self._replica)
+        return self._value(self._replica)
+
+    @effect
+    async def set(self, value: T) -> None:
+        """Replace the value. This works even where the stored data no longer fits the model."""
+        await self.change(lambda _: value, blind=True)
+
+    @effect
+    async def update(self, function: Callable[[T], T | None]) -> T:
+        """Change the value atomically. `function` edits its argument or returns a new value; it may rerun."""
+
+        def edit(value: T) -> T:
+            before = self.shape.dump(value)
+            returned = function(value)
+            if inspect.isawaitable(returned):
+                raise InvalidProgram("update() takes a plain function. Await what you need before it.")
+            if returned is None or returned is value:
+                return value
+            # `lambda b: b.items.pop()` edits its argument, and what it returns is no new value.
+            is_new_value = isinstance(returned, type(value)) or self.shape.dump(value) == before
+            return returned if is_new_value else value
+
+        return await self.change(edit)
+
+    async def changes(self) -> AsyncIterator[T]:
+        """Each value written from now on, by any agent, run or process, in order."""
+        values = self._values(LOOP.caller())
+        await anext(values)
+        async for value in values:
+            yield value
+
+    @effect
+    async def wait_until(self, predicate: Callable[[T], object]) -> T:
+        """The current value or the first later one that satisfies `predicate`."""
+        values = self._values(BRANCH.get().source)
+        while not predicate(value := await anext(values)):
+            pass
+        return value
+
+    @property
+    def readonly(self) -> "Grant[T]":
+        return Grant(self, writable=False)
+
+    def until(self, predicate: Callable[[T], object], why: str) -> "Grant[T]":
+        """Grant it to an agent that may not finish until `predicate` holds. `why` is what it is told."""
+        return Grant(self).until(predicate, why)
+
+    async def change(self, edit: Callable[[T], Any], blind: bool = False) -> T:
+        """Store what `edit` makes of the current value. `blind` says that it does not look at it."""
+        replica = self._replica
+        async with replica.writing:
+            if replica.fresh_in != LOOP.activation or not self._declared:
+                await self._refresh(replica)
+            while True:
+                value, patch = self._plan(replica, edit, blind)
+                if patch == b"[]":
+                    return value
+                step, since = new_step(self.name), replica.version
+                answer = cast(
+                    StateAt, await request(step, UpdateState(self._key, since, Raw(patch)), changes=True)
+                )
+                if answer.written and bytes(answer.value) == b"null":
+                    answer.value = b"[[%d,%s]]" % (answer.version, patch)
+                replica.catch_up(step, answer)
+                if answer.written:
+                    return value
+
+    def _plan(self, replica: Replica, edit: Callable[[T], Any], blind: bool) -> tuple[T, bytes]:
+        stored = encode(replica.data)
+        try:
+            current = self._value(replica, stored)
+            before = self.shape.dump(current)
+        except StateError:
+            if not blind:
+                raise
+            current, before = cast(T, None), stored
+        edited = edit(current)
+        try:
+            value: T = self.shape.parse(self.shape.dump(edited))
+            after = self.shape.dump(value)
+        except ValueError as error:
+            why = faults(error) if isinstance(error, ValidationError) else error
+            raise StateError(f"State {self.name!r} was not changed: {why}.") from None
+        if len(after) > MAX_STATE_BYTES:
+            raise StateError(
+                f"State {self.name!r} was not changed: {len(after):,} bytes is over the limit of "
+                f"{MAX_STATE_BYTES:,}. Keep large data in files."
+            )
+        if after == b"null" != self._initial:
+            raise StateError(f"State {self.name!r} cannot be None as a whole. Put the value in a field.")
+        data = msgspec.json.decode(after)
+        if before != stored:
+            data = patches.keep_unknown(replica.data, msgspec.json.decode(before), data)
+        return value, encode(patches.diff(replica.data, data))
+
+    def _value(self, replica: Replica, stored: bytes | None = None) -> T:
+        try:
+            value: T = self.shape.parse(
+                self._initial if replica.data is None else stored or encode(replica.data)
+            )
+        except ValidationError as error:
+            message = (
+                f"The stored state {self.name!r} does not fit {self.shape.name}: {faults(error)}. Nothing "
+                "was changed. Give new fields defaults, convert old data in a validator, "
+                "or use `onyx state set`."
+            )
+            raise at_step(StateError(message), replica.step) from None
+        return value
+
+    async def _read(self, replica: Replica, every: bool = False) -> tuple[str, StateAt]:
+        body = ReadState(self._key, replica.version, every)
+        if not self._declared:
+            body.schema, body.initial = self.shape.schema, msgspec.json.decode(self._initial)
+            self._declared = True
+        step = new_step(self.name)
+        return step, cast(StateAt, await request(step, body))
+
+    async def _refresh(self, replica: Replica) -> None:
+        replica.catch_up(*await self._read(replica))
+
+    async def _values(self, source: str) -> AsyncIterator[T]:
+        # A replica of its own, because the shared one skips versions.
+        replica = Replica()
+        try:
+            BRANCH.get().source = source
+            await self._refresh(replica)
+            yield self._value(replica)
+            while True:
+                BRANCH.get().source = source
+                for _ in replica.follow(*await self._read(replica, every=True)):
+                    yield self._value(replica)
+        except StateError as error:
+            blame(error, source)
+            raise
+
+    def __repr__(self) -> str:
+        return f"<state {self.name}: read it with `await ….get()`>"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> core_schema.CoreSchema:
+        return core_schema.is_instance_schema(cls)
+
+
+@dataclass(frozen=True)
+class Grant(Generic[T]):
+    """What an agent may do with a namespace, and what must hold before it finishes."""
+
+    state: State[T]
+    writable: bool = True
+    conditions: tuple[tuple[Callable[[T], object], str], ...] = ()
+
+    def until(self, predicate: Callable[[T], object], why: str) -> "Grant[T]":
+        return replace(self, conditions=(*self.conditions, (predicate, why)))
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> core_schema.CoreSchema:
+        return core_schema.is_instance_schema(cls)
+
+
+def state(name: str, model: type[T], initial: T | None = None, *, scope: StateScope = "project") -> State[T]:
+    """A namespace of the project, or with `scope="run"` of this run alone."""
+    return State(name, model, initial, scope)

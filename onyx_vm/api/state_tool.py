@@ -1,0 +1,137 @@
+"""The `state` tool. It runs in the guest, so an agent's writes meet the model's own validators."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jsonpatch
+import jsonpointer
+import msgspec
+
+from onyx_vm.api.state import Grant, State
+from onyx_vm.errors import InvalidProgram, StateError
+from onyx_vm.guest.callbacks import Rejected
+from onyx_vm.patches import same
+from onyx_vm.protocol import Function, encode
+
+MAX_OPERATIONS = 10_000
+MAX_ECHOED = 4000
+
+_PATCH = {
+    "type": "array",
+    "description": 'RFC 6902. Append with {"op": "add", "path": "/items/-", "value": ...}.',
+    "items": {
+        "type": "object",
+        "properties": {
+            "op": {"type": "string", "enum": ["add", "remove", "replace", "move", "copy", "test"]},
+            "path": {"type": "string"},
+            "from": {"type": "string"},
+            "value": {},
+        },
+        "required": ["op", "path"],
+    },
+}
+_ABSENT = object()
+
+
+class StateTool:
+    """One agent's view of the namespaces that it was granted."""
+
+    def __init__(self, given: Sequence[State[Any] | Grant[Any]]) -> None:
+        self.grants: dict[str, Grant[Any]] = {}
+        self._seen: dict[str, Any] = {}
+        for each in given:
+            grant = Grant(each) if isinstance(each, State) else each
+            if not isinstance(grant, Grant):
+                raise InvalidProgram(f"state=[…] takes what `state()` returns, not {each!r}.")
+            if earlier := self.grants.get(grant.state.name):
+                writable = earlier.writable and grant.writable
+                grant = Grant(grant.state, writable, earlier.conditions + grant.conditions)
+            self.grants[grant.state.name] = grant
+
+    def function(self) -> Function:
+        lines = ["Read shared state by name, or change it atomically with a patch. You were granted:"]
+        for name, grant in self.grants.items():
+            access = "read and write" if grant.writable else "read only"
+            lines.append(f"- {name} ({access}), schema {encode(grant.state.shape.schema).decode()}")
+            lines += [f"  Before you finish: {why}" for _, why in grant.conditions]
+        properties = {"name": {"type": "string", "enum": list(self.grants)}, "patch": _PATCH}
+        return Function(
+            "state", "\n".join(lines), {"type": "object", "properties": properties, "required": ["name"]}
+        )
+
+    async def use(self, arguments: dict[str, Any]) -> str:
+        name, patch = arguments.get("name"), arguments.get("patch")
+        if not isinstance(name, str) or name not in self.grants:
+            raise Rejected(f"You were granted no state {name!r}. You have: {', '.join(self.grants)}.")
+        state = self.grants[name].state
+        try:
+            if patch is None or patch == []:
+                return self._show(state, await state.get())
+            if not self.grants[name].writable:
+                raise Rejected(f"State {name!r} is read-only for you. Nothing was changed.")
+            value = await state.change(lambda current: self._patched(state, current, patch))
+        except StateError as error:
+            raise Rejected(str(error)) from None
+        text = state.shape.dump(value)
+        if len(text) <= MAX_ECHOED:
+            return f"Changed. It is now: {self._show(state, value)}"
+        # The agent knows of its own change, and still not of those by others.
+        try:
+            self._seen[name] = apply_patch(self._seen[name], patch)
+        except (KeyError, Rejected):
+            self._seen.pop(name, None)
+        return "Changed."
+
+    async def unmet(self) -> str | None:
+        """Why the agent may not finish yet."""
+        reasons = []
+        for name, grant in self.grants.items():
+            value = await grant.state.get() if grant.conditions else None
+            reasons += [f"{name}: {why}" for holds, why in grant.conditions if not holds(value)]
+        return "\n".join(reasons) or None
+
+    def _show(self, state: State[Any], value: Any) -> str:
+        text = state.shape.dump(value)
+        self._seen[state.name] = msgspec.json.decode(text)
+        return text.decode()
+
+    def _patched(self, state: State[Any], value: Any, patch: Any) -> Any:
+        current = msgspec.json.decode(state.shape.dump(value))
+        patched = apply_patch(current, patch)
+        seen = self._seen.get(state.name, current)
+        for path in _overwritten(patch):
+            if not _same_at(path, seen, current):
+                raise Rejected(
+                    f"Nothing was changed: another writer changed {path or 'the value'} since you read it. "
+                    f"It is now: {self._show(state, value)}"
+                )
+        return patched
+
+
+def _overwritten(patch: list[dict[str, Any]]) -> list[str]:
+    """The places whose old value a patch destroys. An append destroys none."""
+    paths = [each["path"] for each in patch if each["op"] != "test" and not each["path"].endswith("/-")]
+    return paths + [each["from"] for each in patch if each["op"] == "move"]
+
+
+def _same_at(path: str, seen: Any, current: Any) -> bool:
+    old, new = (jsonpointer.resolve_pointer(value, path, _ABSENT) for value in (seen, current))
+    return old is new or (old is not _ABSENT and new is not _ABSENT and same(old, new))
+
+
+def apply_patch(document: Any, patch: Any) -> Any:
+    """A patched copy."""
+    if not isinstance(patch, list) or len(patch) > MAX_OPERATIONS:
+        raise Rejected(f"Nothing was changed: patch must be a list of at most {MAX_OPERATIONS:,} operations.")
+    try:
+        # Under a key, so that the whole document is a place like any other.
+        moved = [
+            each | {key: _under_root(each[key]) for key in ("path", "from") if key in each} for each in patch
+        ]
+        return jsonpatch.apply_patch({"": document}, moved)[""]
+    except (jsonpatch.JsonPatchException, jsonpointer.JsonPointerException, TypeError, LookupError) as error:
+        raise Rejected(f"Nothing was changed: the patch does not apply ({str(error)[:500]}).") from None
+
+
+def _under_root(pointer: Any) -> str:
+    return "/" + jsonpointer.JsonPointer(pointer).path

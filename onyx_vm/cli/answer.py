@@ -1,0 +1,29 @@
+"""Answer the question that a run is waiting on. With no VALUE, list its open questions."""
+
+import argparse
+import asyncio
+
+from onyx_vm.cli.output import print_json, print_table, say
+from onyx_vm.service import Onyx
+from onyx_vm.signals import open_questions
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="an id, a unique prefix or `last`")
+    parser.add_argument("value", nargs="?", metavar="VALUE", help="text, a number, yes or no, or JSON")
+    parser.add_argument("--to", metavar="STEP", help="which question, if not the oldest")
+    parser.add_argument("--json", action="store_true", help="list the questions as JSON")
+
+
+def main(args: argparse.Namespace) -> int:
+    with Onyx() as onyx:
+        record = onyx.find(args.run)
+        if args.value is not None:
+            taken = asyncio.run(onyx.answer(record.id, args.value, args.to))
+            say("Answered." if taken else f"Recorded. Carry on with: onyx resume {record.id}")
+        elif args.json:
+            print_json(open_questions(onyx.store, record))
+        else:
+            rows = [(each.step, each.source, each.question) for each in open_questions(onyx.store, record)]
+            print_table(("STEP", "SOURCE", "QUESTION"), rows)
+    return 0

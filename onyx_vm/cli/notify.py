@@ -1,0 +1,20 @@
+"""Send text to a run: to its `inbox()`, or to an agent before its next model request."""
+
+import argparse
+import asyncio
+
+from onyx_vm.cli.output import say
+from onyx_vm.service import Onyx
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="an id, a unique prefix or `last`")
+    parser.add_argument("text", nargs="+", metavar="TEXT")
+    parser.add_argument("--to", metavar="AGENT", help="a running agent or child program")
+
+
+def main(args: argparse.Namespace) -> int:
+    with Onyx() as onyx:
+        delivered = asyncio.run(onyx.notify(args.run, " ".join(args.text), args.to))
+    say("Delivered." if delivered else f"The run is stopped, and gets this on: onyx resume {args.run}")
+    return 0

@@ -1,0 +1,19 @@
+"""Let a run begin nothing new. What is under way finishes, and `onyx resume` lets it go on."""
+
+import argparse
+import asyncio
+
+from onyx_vm.cli.output import say
+from onyx_vm.service import Onyx
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="an id, a unique prefix or `last`")
+    parser.add_argument("--to", metavar="AGENT", help="only this agent or child program")
+
+
+def main(args: argparse.Namespace) -> int:
+    with Onyx() as onyx:
+        asyncio.run(onyx.pause(args.run, args.to))
+    say(f"Paused. Carry on with: onyx resume {args.run}{f' --to {args.to}' if args.to else ''}")
+    return 0

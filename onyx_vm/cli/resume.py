@@ -1,0 +1,77 @@
+"""Carry on a run that was interrupted, suspended or paused, from the source stored with it."""
+
+import argparse
+import asyncio
+import contextlib
+
+from harness.errors import HarnessError
+from onyx_vm.cli import owning
+from onyx_vm.cli.output import say
+from onyx_vm.records import Outcome
+from onyx_vm.service import Onyx, Started, Surroundings
+from onyx_vm.store.runs import list_runs
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", nargs="?", metavar="RUN", help="an id, a unique prefix or `last`")
+    parser.add_argument("--all", action="store_true", help="every interrupted run, side by side")
+    parser.add_argument("--to", metavar="AGENT", help="let only this paused agent or program go on")
+    owning.add_flags(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    if args.all == bool(args.run) or (args.all and args.detach):
+        raise HarnessError("Name one run, or give --all, which stays in the foreground.")
+    if args.all:
+        with Onyx() as onyx:
+            return asyncio.run(_resume_all(onyx, args))
+    with contextlib.suppress(HarnessError), Onyx() as onyx:
+        if args.to or onyx.find(args.run).status == "paused":
+            return _unpause(onyx, args)
+
+    async def begin(onyx: Onyx, around: Surroundings) -> Started | Outcome:
+        record = onyx.find(args.run)
+        if record.status == "completed" and record.outcome:
+            return record.outcome
+        return await onyx.resume(record.id, around, budget=args.budget, permissions=owning.permissions(args))
+
+    return owning.own(args, begin)
+
+
+def _unpause(onyx: Onyx, args: argparse.Namespace) -> int:
+    try:
+        asyncio.run(onyx.pause(args.run, args.to, paused=False))
+    except HarnessError as error:
+        return owning.report(owning.not_started(error), args.json)
+    say(f"{args.to or 'The run'} goes on.")
+    return 0
+
+
+async def _resume_all(onyx: Onyx, args: argparse.Namespace) -> int:
+    started: list[Started] = []
+    stopped = asyncio.Event()
+    statuses = [0]
+
+    def stop() -> None:
+        stopped.set()
+        for each in started:
+            each.interrupt()
+
+    async def see_out(run: Started) -> None:
+        statuses.append(owning.report(await run.outcome(), args.json))
+
+    owning.on_stop_signals(stop)
+    waiting = [record for record in list_runs(onyx.store) if record.status == "interrupted"]
+    say(f"Interrupted runs: {', '.join(record.id for record in waiting) or 'none'}.")
+    async with asyncio.TaskGroup() as group:
+        for record in reversed(waiting):
+            try:
+                around = Surroundings(waits_for_answers=True)
+                started.append(await onyx.resume(record.id, around, budget=args.budget))
+                group.create_task(see_out(started[-1]))
+            except HarnessError as error:
+                statuses.append(owning.report(owning.not_started(error), args.json))
+            if stopped.is_set():
+                stop()
+                break
+    return max(statuses)

@@ -1,0 +1,110 @@
+"""Run a program in the current folder. Progress goes to standard error, and the result to standard output."""
+
+import argparse
+import asyncio
+import sys
+from typing import Any
+
+import msgspec
+
+from harness.errors import HarnessError
+from onyx_vm.cli import owning
+from onyx_vm.cli.output import plain, print_table
+from onyx_vm.records import Launch
+from onyx_vm.service import Onyx, Started, Surroundings
+
+MAX_INPUT_BYTES = 100_000_000
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-h", "--help", action="store_true", help="show this, or with PROGRAM its inputs")
+    parser.add_argument("program", nargs="?", metavar="PROGRAM", help="a path or a name; FILE:NAME picks one")
+    parser.add_argument(
+        "words", nargs="*", metavar="name=value", help="inputs, read by each parameter's type"
+    )
+    parser.add_argument(
+        "--input", metavar="JSON", help="inputs as a JSON object, @FILE or @- (standard input)"
+    )
+    parser.add_argument("--model", help="the default model of its agents")
+    parser.add_argument("--max-agents", type=_positive, metavar="N", help="agents at work at once")
+    parser.add_argument("--id", metavar="NAME", help="a name for the run")
+    owning.add_flags(parser)
+    parser.set_defaults(parser=parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    if args.program is None:
+        args.parser.print_help(sys.stdout if args.help else sys.stderr)
+        return 0 if args.help else 2
+    if args.help:
+        return _describe(args.program)
+
+    async def begin(onyx: Onyx, around: Surroundings) -> Started:
+        return await onyx.start(_launch(onyx, args), around, args.id)
+
+    return owning.own(args, begin)
+
+
+def _launch(onyx: Onyx, args: argparse.Namespace) -> Launch:
+    return onyx.launch(
+        args.program,
+        _input(args.input) if args.input else {},
+        words=read_words(args.words),
+        model=args.model,
+        budget=args.budget,
+        max_agents=args.max_agents,
+        permissions=owning.permissions(args),
+    )
+
+
+def read_words(words: list[str]) -> dict[str, str]:
+    given = {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        name = name.replace("-", "_")
+        if not equals or not name.isidentifier():
+            raise HarnessError(
+                f"Write each input as name=value, not {word!r}. Quote a value that has spaces."
+            )
+        if name in given:
+            raise HarnessError(
+                f'The input {name} is given twice. Write a list as JSON: {name}=\'["a", "b"]\'.'
+            )
+        given[name] = value.encode(errors="replace").decode()
+    return given
+
+
+def _input(given: str) -> dict[str, Any]:
+    try:
+        text = given
+        if given.startswith("@"):
+            with open(0 if given == "@-" else given[1:], encoding="utf-8-sig") as file:
+                text = file.read(MAX_INPUT_BYTES + 1)
+        if len(text) > MAX_INPUT_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_INPUT_BYTES:,} characters")
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (OSError, ValueError, RecursionError) as error:
+        raise HarnessError(f"--input {given[:60]} must be one JSON object, in UTF-8: {error}.") from None
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _describe(program: str) -> int:
+    with Onyx() as onyx:
+        loaded = asyncio.run(onyx.describe(onyx.launch(program)))
+    usage = (f"{each.name}=…" if each.default is None else f"[{each.name}=…]" for each in loaded.parameters)
+    print(plain(f"usage: onyx run {program} {' '.join(usage)}\n\n{loaded.description}".strip()), end="\n\n")
+    if loaded.parameters:
+        rows = [
+            (p.name, p.type, "required" if p.default is None else p.default, p.description)
+            for p in loaded.parameters
+        ]
+        print_table(("INPUT", "TYPE", "DEFAULT", ""), rows)
+    if loaded.needs:
+        print(plain(f"\nIt needs: {', '.join(loaded.needs)}"))
+    print("\n`onyx run --help` lists the options of every run.")
+    return 0

@@ -1,0 +1,39 @@
+"""List runs, newest first. `prune` deletes old ones, and never project state or a run that can be resumed."""
+
+import argparse
+import re
+import time
+
+from harness.errors import HarnessError
+from onyx_vm.cli.output import clock_time, print_json, print_table, say
+from onyx_vm.config import Config
+from onyx_vm.store import open_store
+from onyx_vm.store.database import SPAN
+from onyx_vm.store.runs import list_runs, prune_runs
+
+SHOWN = 50
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800, "": 86_400}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", nargs="?", choices=["list", "prune"], default="list")
+    parser.add_argument("--older-than", metavar="AGE", help="for prune: such as 30d, 12h or 2w")
+    parser.add_argument("--all", action="store_true", help=f"more than the newest {SHOWN}")
+    parser.add_argument("--json", action="store_true", help="all of them, as JSON")
+
+
+def main(args: argparse.Namespace) -> int:
+    store = open_store(Config.load().store)
+    if args.action == "prune":
+        if not (age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw]?)", args.older_than or "")):
+            raise HarnessError("Say which runs to delete, as in: onyx runs prune --older-than 30d")
+        runs = prune_runs(store, time.time() - float(age[1]) * _UNITS[age[2]])
+        say(f"Deleted runs: {len(runs)}.")
+    else:
+        runs = list_runs(store, SPAN if args.all or args.json else SHOWN)
+    if args.json:
+        print_json([run.summary() for run in runs])
+    elif args.action == "list":
+        rows = [(r.id, r.program, r.status, clock_time(r.created), f"${r.cost:.4f}", r.project) for r in runs]
+        print_table(("RUN", "PROGRAM", "STATUS", "STARTED", "COST", "PROJECT"), rows)
+    return 0

@@ -1,0 +1,85 @@
+"""What a program can catch."""
+
+
+class OrchestrationError(Exception):
+    """`file` and `line` are the program's call that failed; `step` names it in the trace."""
+
+    file: str | None = None
+    line: int | None = None
+    step: str | None = None
+
+
+class AgentError(OrchestrationError):
+    """One agent ended without a result."""
+
+
+class AgentBlocked(AgentError):
+    """The agent says it cannot go on."""
+
+
+class AgentFailed(AgentError):
+    """It gave up, never met its output type, or its provider refused the request."""
+
+
+class StepLimitExceeded(AgentError):
+    """It used its `max_steps` model calls."""
+
+
+class AgentBudgetExceeded(AgentError):
+    """Its next model call does not fit its own `budget`."""
+
+
+class AgentTimeout(AgentError):
+    """It was still working at its `timeout`."""
+
+
+class BudgetExceeded(OrchestrationError):
+    """A program's or the run's budget is spent. `except AgentError` does not swallow it."""
+
+    owner: str | None = None
+    """The step of the program whose budget it was."""
+
+
+class StateError(OrchestrationError):
+    """An illegal change, or stored data that no longer fits its model. Nothing was changed."""
+
+
+class InvalidProgram(OrchestrationError):
+    """Syntax, a forbidden construct, a missing import or permission, a wrong input or return value."""
+
+
+class Cancelled(OrchestrationError):
+    """`result()` of a cancelled handle."""
+
+
+class CommandFailed(OrchestrationError):
+    """A command ended with a status other than 0, or could not be run."""
+
+    code: int | None = None
+    stdout = ""
+    stderr = ""
+
+
+class CommandTimeout(OrchestrationError):
+    """A command was killed at its `timeout`. It holds the output so far."""
+
+    stdout = ""
+    stderr = ""
+
+
+class CommandInterrupted(OrchestrationError):
+    """The run stopped while a command or tool was at work, so it may or may not have had its effect."""
+
+
+class MergeConflict(OrchestrationError):
+    """A worktree's branch does not merge. The checkout is as it was, and the branch is kept."""
+
+    paths: tuple[str, ...] = ()
+
+
+class ToolFailed(OrchestrationError):
+    """`tool()` or `files` could not do what was asked."""
+
+
+class ReplayMismatch(OrchestrationError):
+    """On resume, the program asked for something other than what its journal holds."""

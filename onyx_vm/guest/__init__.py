@@ -1,0 +1,1 @@
+"""The process that runs program code. It imports nothing of the host or the harness."""

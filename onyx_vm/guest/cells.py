@@ -1,0 +1,103 @@
+"""The inside of a REPL: cells that share one namespace."""
+
+import ast
+import asyncio
+from contextvars import copy_context
+from inspect import CO_COROUTINE
+from io import StringIO
+from typing import Any
+
+import msgspec
+
+import onyx_vm
+from onyx_vm.api.values import jsonable
+from onyx_vm.guest import modules
+from onyx_vm.guest.callbacks import LISTENERS, Listener
+from onyx_vm.guest.facades import CAPTURE, facade
+from onyx_vm.guest.failures import describe
+from onyx_vm.guest.loop import BRANCH, LOOP, SCOPE, Branch, Scope
+from onyx_vm.guest.requests import effect, new_step, request
+from onyx_vm.guest.scopes import SCOPES, wind_down
+from onyx_vm.protocol import Invoke, Load, Module
+
+MAX_OUTPUT = 1_000_000
+
+
+def open_repl(step: str, load: Load) -> None:
+    names = vars(modules.new_module("program:repl"))
+    names.update({name: getattr(onyx_vm, name) for name in onyx_vm.__all__})
+    names.update(asyncio=facade("asyncio"), BaseModel=facade("pydantic").BaseModel)
+    names.update(load.input, **{name: _lent(name) for name in load.functions})
+    scope = SCOPES[step] = Scope(step)
+    seen = Branch()
+
+    async def answer(name: str, arguments: Any) -> Any:
+        # A cell comes after all those before it.
+        BRANCH.get().absorb(seen)
+        try:
+            if name == "close":
+                return await _close(scope)
+            return await _run(msgspec.convert(arguments, list[Module]), names, scope)
+        finally:
+            seen.absorb(BRANCH.get())
+
+    LISTENERS[step] = Listener(answer, scope, copy_context(), isolated=False)
+    LOOP.listeners += 1
+
+
+def _lent(name: str) -> Any:
+    @effect
+    async def call(*args: Any, **kwargs: Any) -> Any:
+        body = Invoke(name, jsonable(args), jsonable(kwargs))
+        return (await request(new_step(name), body, changes=True)).value
+
+    return call
+
+
+async def _close(scope: Scope) -> dict[str, str | None]:
+    """Wait for what the cells spawned, and end the rest."""
+    while scope.spawned:
+        scope.task_ended.clear()
+        await scope.task_ended.wait()
+    # The task that runs this must not cancel itself.
+    rest = Scope(f"{scope.step}/close")
+    rest.tasks = {task: None for task in scope.tasks if task is not asyncio.current_task()}
+    await wind_down(rest)
+    return {"text": _background_failures(scope), "error": None}
+
+
+async def _run(sources: list[Module], names: dict[str, Any], scope: Scope) -> dict[str, str | None]:
+    modules.register(sources)
+    file, error_type = sources[0].file, None
+    CAPTURE.set(output := StringIO())
+    SCOPE.set(scope)
+    try:
+        tree = modules.parse(file)
+        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        await _evaluate(modules.compiled(tree, file), names)
+        if isinstance(last, ast.Expr):
+            value = await _evaluate(modules.compiled(ast.Expression(last.value), file, "eval"), names)
+            if value is not None:
+                names["_"] = value
+                print(repr(value), file=output)
+    except BaseException as error:
+        failure = describe(error)
+        error_type = failure.type
+        print(failure.traceback, file=output)
+    text = _background_failures(scope) + output.getvalue()
+    output.close()
+    if len(text) > MAX_OUTPUT:
+        half = MAX_OUTPUT // 2
+        text = f"{text[:half]}\n[{len(text) - MAX_OUTPUT:,} characters left out]\n{text[-half:]}"
+    return {"text": text.encode(errors="replace").decode(), "error": error_type}
+
+
+async def _evaluate(code: Any, names: dict[str, Any]) -> Any:
+    value = eval(code, names)
+    return await value if code.co_flags & CO_COROUTINE else value
+
+
+def _background_failures(scope: Scope) -> str:
+    errors = [task.exception() for task in scope.failed if task.unseen_failure]
+    scope.failed.clear()
+    return "".join(f"In the background:\n{describe(error).traceback}\n" for error in errors if error)

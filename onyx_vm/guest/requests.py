@@ -1,0 +1,75 @@
+"""How an API function asks the host for an effect."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar, cast
+
+from onyx_vm import errors
+from onyx_vm.guest.failures import blame
+from onyx_vm.guest.loop import BRANCH, LOOP, SCOPE, Future
+from onyx_vm.protocol import Body, Cancel, Failure, Result
+
+F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
+
+
+def effect(function: F) -> F:
+    """Note the program's line when the call is made: in a task of its own, that line is off the stack."""
+
+    async def at(source: str, args: Any, kwargs: Any) -> Any:
+        BRANCH.get().source = source
+        try:
+            return await function(*args, **kwargs)
+        except Exception as error:
+            blame(error, source)
+            raise
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if SCOPE.get(None) is None:
+            raise errors.InvalidProgram(
+                f"`{function.__name__}` works only inside a running program. Call it from a function "
+                "under @program, and start that with `onyx run` or `onyx_vm.testing`."
+            )
+        return at(LOOP.caller(), args, kwargs)
+
+    return cast(F, call)
+
+
+def new_step(label: str) -> str:
+    return SCOPE.get().new_step(label)
+
+
+async def request(step: str, body: Body, *, changes: bool = False) -> Result:
+    """Wait for the host's answer, and raise its error. `changes` says it can change workspace or state."""
+    LOOP.send(step, body)
+    try:
+        result = await _answer(step)
+    except asyncio.CancelledError:
+        if step in LOOP.pending:
+            # The effect must be over before the cancellation leaves this call.
+            LOOP.send(step, Cancel())
+            await _answer(step)
+        raise
+    if result.live and changes:
+        branch = BRANCH.get()
+        branch.after = branch.after or step
+    if result.error:
+        raise _exception(result.error, step)
+    return result
+
+
+def _answer(step: str) -> Future[Result]:
+    future: Future[Result] = Future(loop=LOOP)
+    LOOP.pending[step] = lambda result: None if future.done() else future.set_result(result)
+    return future
+
+
+def _exception(failure: Failure, step: str) -> Exception:
+    kind = TimeoutError if failure.type == "TimeoutError" else getattr(errors, failure.type)
+    return at_step(kind(failure.message), step, owner=failure.owner)
+
+
+def at_step(error: Exception, step: str, **details: object) -> Exception:
+    vars(error).update(details, step=step)
+    return error

@@ -1,0 +1,144 @@
+"""The guest's main loop: read a frame of events, run each to rest, and answer with the requests made."""
+
+import asyncio
+import faulthandler
+import gc
+import os
+import signal
+from types import FrameType
+from typing import Any, NoReturn
+
+import msgspec
+
+import onyx_sandbox
+from onyx_vm import protocol
+from onyx_vm.api import agents, repl  # noqa: F401 - nothing of ours can be imported after the lock
+from onyx_vm.api.programs import Call, run_top
+from onyx_vm.api.values import warm_up
+from onyx_vm.errors import InvalidProgram
+from onyx_vm.guest import callbacks, cells, modules
+from onyx_vm.guest.confine import confine
+from onyx_vm.guest.failures import describe
+from onyx_vm.guest.loop import BRANCH, LOOP, Branch, Scope, Task
+from onyx_vm.guest.scopes import SCOPES
+from onyx_vm.protocol import LENGTH_BYTES, Event, Failure, Loaded, ProgramEnd, Result
+
+SOCKET = 3
+
+_decode_frame = msgspec.json.Decoder(list[Event]).decode
+_DECODERS = {kind: msgspec.json.Decoder(body).decode for kind, body in protocol.EVENTS.items()}
+
+
+class CpuLimitExceeded(BaseException):
+    """Ends a REPL cell. Not an `Exception`, so that a loop that catches those cannot go on."""
+
+
+class Guest:
+    def __init__(self) -> None:
+        self.cpu_seconds = 0.0
+        self.call: Call[Any] | None = None
+        self.top: Task[None] | None = None
+
+    def handle(self, event: Event) -> None:
+        body: Any = _DECODERS[event.kind](event.data)
+        LOOP.activation += 1
+        LOOP.now = getattr(body, "at", None) or event.time
+        LOOP.latest = max(LOOP.latest, LOOP.now)
+        # It fires again each second: the host counts those, and kills a guest that is stuck in C code.
+        signal.setitimer(signal.ITIMER_PROF, self.cpu_seconds, 1)
+        if isinstance(body, Result):
+            if event.kind == "state":
+                body.value = event.attachment
+            # None waits for it only in a replay that has diverged, which the host is about to find.
+            if waiting := LOOP.pending.pop(event.step, None):
+                waiting(body)
+        else:
+            self.obey(event.step, body)
+        if LOOP.ready:
+            LOOP.run_ready()
+        if not LOOP.pending and not LOOP.listeners and self.top and not self.top.done():
+            self.report_deadlock()
+
+    def obey(self, step: str, body: protocol.Body) -> None:
+        match body:
+            case protocol.Load():
+                LOOP.send(step, self.load(step, body))
+            case protocol.Start() if self.call:
+                self.top = LOOP.create_task(run_top(self.call, step), scope=Scope(""))
+                callbacks.RUNNING[step] = self.top
+            case protocol.Callback():
+                callbacks.deliver(step, body)
+            case protocol.Message() if step in SCOPES:
+                SCOPES[step].inbox.put_nowait(body.text)
+                SCOPES[step].received += 1
+            case protocol.Interrupt() if step in callbacks.RUNNING:
+                callbacks.RUNNING[step].cancel()
+
+    def load(self, step: str, load: protocol.Load) -> Loaded:
+        BRANCH.set(Branch(load.seed))
+        loaded = Loaded()
+        try:
+            confine(load)
+            gc.freeze()
+            gc.enable()
+            self.cpu_seconds = load.cpu_seconds
+            signal.setitimer(signal.ITIMER_PROF, self.cpu_seconds, 1)
+            modules.register(load.modules)
+            if load.entry is None:
+                cells.open_repl(step, load)
+                return loaded
+            program = modules.entry_point(load.entry, load.name)
+            BRANCH.get().source = program.source
+            loaded = program.describe()
+            self.call = program.call_from_outside(load.input, load.words)
+        except BaseException as error:
+            loaded.error = describe(error, BRANCH.get().source)
+        return loaded
+
+    def on_cpu_limit(self, _: int, frame: FrameType | None) -> None:
+        message = (
+            f"The program computed for {self.cpu_seconds:g} s without waiting for anything. If that is no "
+            "endless loop, move the work into `sh`, or raise max_cpu_seconds in config.toml."
+        )
+        if self.top is None:
+            raise CpuLimitExceeded(message)
+        self.abort(describe(InvalidProgram(message), LOOP.caller()))
+
+    def report_deadlock(self) -> None:
+        innermost = next(reversed(SCOPES.values()))
+        waiting: Any = next(iter(innermost.tasks)).get_coro()
+        source = ""
+        while frame := getattr(waiting, "cr_frame", None):
+            if frame.f_code.co_filename in LOOP.files:
+                source = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            waiting = waiting.cr_await
+        message = "Deadlock: every task waits for another, and nothing outside can wake them."
+        self.abort(describe(InvalidProgram(message), source))
+
+    def abort(self, failure: Failure) -> NoReturn:
+        LOOP.send(next(iter(callbacks.RUNNING)), ProgramEnd(error=failure))
+        _answer()
+        os._exit(0)
+
+
+def _answer() -> None:
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    data = memoryview(protocol.frame(LOOP.outbox))
+    LOOP.outbox.clear()
+    while data:
+        data = data[os.write(SOCKET, data) :]
+
+
+def serve() -> NoReturn:
+    onyx_sandbox.die_with_parent()
+    warm_up()
+    guest = Guest()
+    asyncio._set_running_loop(LOOP)
+    signal.signal(signal.SIGPROF, guest.on_cpu_limit)
+    faulthandler.register(signal.SIGPROF, all_threads=False, chain=True)
+    with open(SOCKET, "rb", buffering=1 << 16, closefd=False) as socket:
+        while header := socket.read(LENGTH_BYTES):
+            for event in _decode_frame(socket.read(int.from_bytes(header))):
+                guest.handle(event)
+            _answer()
+    os._exit(0)

@@ -1,0 +1,108 @@
+"""`asyncio` as a program sees it: the real thing, but for what would make a replay or a retry wrong."""
+
+import asyncio
+from collections.abc import Iterable
+from typing import Any, Literal, TypeVar
+
+from onyx_vm.api.effects import sleep as durable_sleep
+from onyx_vm.guest.loop import BRANCH, LOOP, Branch, Task
+from onyx_vm.guest.requests import effect
+
+T = TypeVar("T")
+
+_UNCHANGED = """
+    ALL_COMPLETED FIRST_COMPLETED FIRST_EXCEPTION Barrier BoundedSemaphore BrokenBarrierError CancelledError
+    Condition Future InvalidStateError Lock QueueEmpty QueueFull Semaphore Task TimeoutError create_task
+    current_task ensure_future gather get_event_loop get_running_loop iscoroutine iscoroutinefunction
+    shield timeout timeout_at wait_for
+""".split()  # noqa: SIM905
+
+
+@effect
+async def sleep(delay: float, result: Any = None) -> Any:
+    # Even sleep(0) goes to the host, so that a loop that polls lets events in.
+    await durable_sleep(delay)
+    return result
+
+
+async def wait(tasks: Iterable[Any], **options: Any) -> Any:
+    done, pending = await asyncio.wait(tasks, **options)
+    for task in done:
+        if isinstance(task, Task):
+            BRANCH.get().absorb(task.branch)
+    return done, pending
+
+
+def as_completed(awaitables: Iterable[Any], **options: Any) -> Any:
+    # The real one starts coroutines in the order of a set of them, which goes by address.
+    return asyncio.as_completed([asyncio.ensure_future(each, loop=LOOP) for each in awaitables], **options)
+
+
+class TaskGroup(asyncio.TaskGroup):
+    """Its owner has waited for the tasks when the block ends, and not as each one does."""
+
+    async def __aenter__(self) -> Any:
+        self._seen = Branch()
+        return await super().__aenter__()
+
+    def _on_task_done(self, task: Any) -> None:
+        token = BRANCH.set(self._seen)
+        super()._on_task_done(task)
+        BRANCH.reset(token)
+
+    async def __aexit__(self, *error: Any) -> None:
+        try:
+            await super().__aexit__(*error)
+        finally:
+            BRANCH.get().absorb(self._seen)
+
+
+class _Carrier:
+    """Passes what the sender has seen on to the receiver. Locks and semaphores pass nothing."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._seen = Branch()
+        self._finishers = Branch()
+
+
+class Event(_Carrier, asyncio.Event):
+    def set(self) -> None:
+        self._seen.absorb(BRANCH.get())
+        super().set()
+
+    async def wait(self) -> Literal[True]:
+        await super().wait()
+        BRANCH.get().absorb(self._seen)
+        return True
+
+
+class Queue(_Carrier, asyncio.Queue[T]):
+    def put_nowait(self, item: T) -> None:
+        self._seen.absorb(BRANCH.get())
+        super().put_nowait(item)
+
+    def get_nowait(self) -> T:
+        BRANCH.get().absorb(self._seen)
+        return super().get_nowait()
+
+    def task_done(self) -> None:
+        self._finishers.absorb(BRANCH.get())
+        super().task_done()
+
+    async def join(self) -> None:
+        await super().join()
+        BRANCH.get().absorb(self._finishers)
+
+
+class PriorityQueue(Queue[T], asyncio.PriorityQueue[Any]):
+    pass
+
+
+class LifoQueue(Queue[T], asyncio.LifoQueue[T]):
+    pass
+
+
+def asyncio_names() -> dict[str, Any]:
+    changed = (sleep, wait, as_completed, TaskGroup, Event, Queue, PriorityQueue, LifoQueue)
+    return {name: getattr(asyncio, name) for name in _UNCHANGED} | {each.__name__: each for each in changed}

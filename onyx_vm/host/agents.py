@@ -1,0 +1,338 @@
+"""Runs one agent of a program on the harness, with the journal as its session."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import hashlib
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from typing import TYPE_CHECKING, Any
+
+from harness.agent import Agent
+from harness.confinement.workspace import Workspace
+from harness.errors import AgentStopped, ConfigError, ProviderError, ToolError
+from harness.events import Done, Retry, TextDelta
+from harness.messages import Assistant, Entry, ToolResult, User
+from harness.output import Output
+from harness.providers.base import Conversation, Model
+from harness.session import repair
+from harness.tools.base import Tool
+from harness.tools.files import read_image
+from onyx_vm import errors
+from onyx_vm.host.agent_files import BUILT_IN, AgentFile, find_agent
+from onyx_vm.host.budget import Budget
+from onyx_vm.host.meter import StepMeter
+from onyx_vm.host.step import Step, StepError
+from onyx_vm.protocol import Callback, Failure, Function, RunAgent, encode
+from onyx_vm.records import AgentStart, Recipe, Reused, Setup, Steer, Waiting
+from onyx_vm.steps import label
+from onyx_vm.store.journal import Row, entries_of, read_rows
+
+if TYPE_CHECKING:
+    from onyx_vm.host.run import Run
+
+DEFAULT_MAX_STEPS = 100
+KEPT_CONVERSATIONS = 32
+ROLES = ("fast", "deep")
+
+_STOPS = {"blocked": errors.AgentBlocked, "failed": errors.AgentFailed, "steps": errors.StepLimitExceeded}
+_SYSTEM = (
+    "You are an agent at work on one task for a program. Nobody reads along or can answer questions, so "
+    "use your tools, check your work, and report only what is true. The working folder is {cwd}."
+)
+_READ_ONLY = " You can read it, and cannot change it."
+_TRY_AGAIN = "You stopped here before ({}). The cause may have been put right since. Try again."
+
+
+class Agents:
+    """What the agents of one run share."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.slots = asyncio.Semaphore(run.launch.max_agents)
+        self.threads: dict[str, list[str]] = {}
+        """For the first agent of a conversation, its follow-ups."""
+        self.conversations: dict[str, list[Entry]] = {}
+        """The latest few, by the agent that last added to each. Others are read back from the journal."""
+        self.setups: dict[object, int] = {}
+        self.file = functools.cache(
+            lambda name: None if name in BUILT_IN else find_agent(name, run.workspace)
+        )
+
+    def model_name(self, step: Step) -> str | None:
+        file = self.file(step.body.type)
+        name: str | None = step.body.model or (file.model if file else None)
+        if name in ROLES and name not in self.run.config.roles:
+            name = None
+        return name or self.run.scope_of(step.name).model
+
+    def recipe(self, step: Step) -> str:
+        """Empty unless something besides the request decides what the agent does."""
+        name = self.model_name(step)
+        parts = (self.file(step.body.type), None if name == step.body.model else name)
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:16] if any(parts) else ""
+
+    def before(self, step: Step) -> list[str]:
+        """The earlier agents of the conversation that `step` continues."""
+        if not (thread := step.body.thread):
+            return []
+        follow_ups = self.threads[thread]
+        return [thread, *follow_ups[: follow_ups.index(step.name)]]
+
+    def entries_before(self, step: Step) -> list[Entry]:
+        if not (earlier := self.before(step)):
+            return []
+        if (kept := self.conversations.pop(earlier[-1], None)) is not None:
+            return kept
+        run = self.run
+        run.journal.flush()
+        wanted = set(earlier)
+        rows = read_rows(run.store, run.number, run.first_seq, kinds=("message", "tool_call"))
+        return repair(entries_of([row for row in rows if row.step in wanted]), resuming=True)
+
+    def keep(self, step: Step, entries: list[Entry]) -> None:
+        if step.body.name:
+            self.conversations[step.name] = entries
+            if len(self.conversations) > KEPT_CONVERSATIONS:
+                del self.conversations[next(iter(self.conversations))]
+
+    async def perform(self, step: Step) -> Any:
+        run = self.run
+        for name in self.before(step)[-1:]:
+            with run.waiting_for_others(step):
+                await run.until(lambda: name not in run.steps)  # noqa: B023
+        try:
+            return await AgentRun(run, step).perform()
+        except AgentStopped as stop:
+            raise StepError(_STOPS[stop.kind], str(stop)) from None
+        except ProviderError as error:
+            if error.kind not in ("quota", "retry"):
+                raise StepError(errors.AgentFailed, str(error)) from None
+            # Not an AgentError: a loop that catches those would burn through its work.
+            kind = "QuotaSpent" if error.kind == "quota" else "ProviderUnavailable"
+            run.stop("suspended", Failure.at(kind, str(error), step.source, step.name))
+            raise asyncio.CancelledError from None
+
+
+class AgentRun:
+    """One agent, and the harness's `Session` for it."""
+
+    def __init__(self, run: Run, step: Step) -> None:
+        self.run, self.step = run, step
+        self.body: RunAgent = step.body
+        self.entries: list[Entry] = []
+        budget = Budget(step.name, self.body.budget, run.scope_of(step.name).budget, agent=True)
+        budget.spent = run.spent_before.pop(step.name, budget.spent)
+        self.meter = StepMeter(run, step, budget, self._while_paused)
+        self._has_slot = False
+        self._calls = (0, 0)
+
+    def append(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        if not self.run.stopping:
+            kind = "tool_call" if isinstance(entry, ToolResult) else "message"
+            self.run.journal.add(kind, self.step.name, self.step.source, encode(entry))
+
+    async def sync(self) -> None:
+        if not self.meter.open:
+            await self._while_paused()
+        await self.run.journal.sync()
+
+    async def perform(self) -> Any:
+        run, step = self.run, self.step
+        file = run.agents.file(self.body.type)
+        model = run.models.get(run.agents.model_name(step))
+        await self._take_slot()
+        try:
+            started = step.earlier(AgentStart.kind)
+            used = run.time_running_since(started[0].time) if started else 0
+            timeout = None if self.body.timeout is None else self.body.timeout - used
+            try:
+                async with run.clock.timeout(timeout) as limit:
+                    return await self._work(model, file, started)
+            except TimeoutError:
+                if not limit.expired():
+                    raise
+                message = f"The agent was stopped after {self.body.timeout:g} s. Raise its timeout=."
+                raise StepError(errors.AgentTimeout, message) from None
+        finally:
+            step.inbox = None
+            self._drop_slot()
+
+    async def _work(self, model: Model, file: AgentFile | None, started: list[Row]) -> Any:
+        run, step, body = self.run, self.step, self.body
+        workspace = run.workspace.narrow(
+            cwd=body.cwd, read_only=body.type == "read", net=body.net, writable=body.writable
+        )
+        tools = await self._tools(workspace, file)
+        # A resumed agent keeps its prompt: the provider's cache and signatures hang on it.
+        system = run.setup_of(started[-1]).system if started else self._system(workspace, tools, file)
+        prompt, steps = await self._restore(workspace)
+        self._record_start(model, system, tools, file)
+        assert step.inbox is not None
+        agent = Agent(
+            model,
+            system,
+            tools,
+            None if body.output is None else Output(body.output, self._validate),
+            session=self,
+            meter=self.meter,
+            max_steps=body.max_steps or DEFAULT_MAX_STEPS,
+            effort=body.effort,
+            before_finish=functools.partial(self._call, "until", None) if body.gated else None,
+            inbox=step.inbox,
+            conversation=Conversation(f"{run.id}/{body.thread or step.name}"),
+        )
+        result: Any = "It ended without a result."
+        try:
+            result = await self._drive(agent, prompt, steps)
+            return result
+        finally:
+            run.agents.keep(step, self.entries)
+            if file and not run.stopping:
+                from harness.memory.tool import log_work
+
+                await asyncio.to_thread(log_work, workspace, file.name, body.prompt, str(result))
+
+    async def _drive(self, agent: Agent, prompt: User | None, steps: int) -> Any:
+        run, step, on_text = self.run, self.step, self.run.surroundings.on_text
+        try:
+            async with aclosing(agent.stream(prompt, steps=steps)) as events:
+                async for event in events:
+                    if type(event) is TextDelta:
+                        if on_text:
+                            on_text(step.name, event.text)
+                    elif isinstance(event, Retry):
+                        run.record(step, Waiting("retry", f"in {event.delay:.1f} s: {event.reason}"))
+                    elif isinstance(event, Done):
+                        return event.result
+        finally:
+            step.inbox = None
+        raise AssertionError("the loop ends with Done")
+
+    async def _restore(self, workspace: Workspace) -> tuple[User | None, int]:
+        """Load the conversation so far. Returns what to say next, if anything, and the steps used."""
+        step, rows = self.step, self.step.rows or []
+        own = repair(entries_of(rows), resuming=True)
+        self.entries = self.meter.entries = self.run.agents.entries_before(step) + own
+        _drop_delivered(step.inbox, own)
+        if not any(isinstance(entry, User) for entry in own):
+            images = [await asyncio.to_thread(read_image, workspace, path) for path in self.body.images]
+            return User(self.body.prompt, tuple(images)), 0
+        # What a retry took over does not count against this run's steps.
+        taken_over = next(iter(step.earlier(Reused.kind)), None)
+        since = entries_of([row for row in rows if row.seq > taken_over.seq]) if taken_over else own
+        if taken_over and not since and (error := taken_over.read(Reused).after_error):
+            return User(_TRY_AGAIN.format(error), kind="reminder"), 0
+        return None, sum(isinstance(entry, Assistant) for entry in since)
+
+    async def _tools(self, workspace: Workspace, file: AgentFile | None) -> list[Tool]:
+        body, names = self.body, self.body.tools
+        if names is None and file and file.tools is not None:
+            names = [name for name in file.tools if await self._is_available(workspace, name)]
+        memory = (file is not None and names != []) if body.memory is None else body.memory
+        tools = await self.run.toolbox.select(
+            workspace,
+            names,
+            read_only=body.type == "read",
+            meter=self.meter,
+            agent=file.name if file else None,
+            memory=memory,
+        )
+        own = {function.name: self._program_tool(function) for function in body.functions}
+        return [tool for tool in tools if tool.name not in own] + list(own.values())
+
+    async def _is_available(self, workspace: Workspace, name: str) -> bool:
+        """An agent file may list tools that this run does not have, such as the web without a network."""
+        if not name.startswith(("web_", "kb_", "skill", "generate_")) and "__" not in name:
+            return True
+        try:
+            return bool(await self.run.toolbox.select(workspace, [name]))
+        except ConfigError:
+            return False
+
+    def _system(self, workspace: Workspace, tools: list[Tool], file: AgentFile | None) -> str:
+        if file:
+            own = file.prompt + f"\n\nThe working folder is {workspace.cwd}." * bool(tools)
+        else:
+            own = (_SYSTEM.format(cwd=workspace.cwd) + _READ_ONLY * (self.body.type == "read")) * bool(tools)
+        added = self.run.toolbox.instructions(workspace, tools, agent=file.name if file else None)
+        return "\n\n".join(filter(None, (own, added)))
+
+    def _record_start(self, model: Model, system: str, tools: list[Tool], file: AgentFile | None) -> None:
+        run, setups = self.run, self.run.agents.setups
+        key = (system, model.context, encode(self.body.functions), *(tool.name for tool in tools))
+        if key not in setups:
+            described = [Function(tool.name, tool.description, tool.schema) for tool in tools]
+            setups[key] = run.record(self.step, Setup(system, described, model.context)).seq
+        if digest := run.agents.recipe(self.step):
+            run.record(self.step, Recipe(digest))
+        run.record(self.step, AgentStart(model.name, setups[key], file.name if file else None))
+
+    def _program_tool(self, function: Function) -> Tool:
+        async def call(arguments: dict[str, Any]) -> Any:
+            if function.name == "state":
+                return await self._call(function.name, arguments)
+            # It may start agents, which would wait for this one's slot forever.
+            async with self._without_slot():
+                return await self._call(function.name, arguments)
+
+        # Repeatable, because the call is an event: after a crash the guest is inside it again.
+        return Tool(function.name, function.description, function.schema, call, repeatable=True)
+
+    async def _validate(self, value: Any) -> Any:
+        await self._call("finish", value)
+        return value
+
+    async def _call(self, name: str, arguments: Any) -> Any:
+        # Named by its place in the conversation, which is the same when the agent is resumed.
+        place, count = len(self.entries), self._calls[1]
+        self._calls = (place, count := count + 1 if self._calls[0] == place else 0)
+        call = f"{self.step.name}/{label(name)}#{place}{f'.{count}' if count else ''}"
+        reply = await self.run.calls.make(self.step, call, Callback(name, arguments, self.step.live))
+        if reply.error is not None:
+            raise ToolError(reply.error) if name != "until" else StepError(errors.InvalidProgram, reply.error)
+        return reply.value
+
+    async def _while_paused(self) -> None:
+        if self.run.is_paused(self.step.name):
+            async with self._without_slot():
+                await self.run.while_paused(self.step)
+
+    @asynccontextmanager
+    async def _without_slot(self) -> AsyncIterator[None]:
+        self._drop_slot()
+        try:
+            yield
+        except Exception:
+            await self._take_slot()
+            raise
+        await self._take_slot()
+
+    async def _take_slot(self) -> None:
+        slots = self.run.agents.slots
+        if slots.locked():
+            self.run.record(self.step, Waiting("slot"))
+        with self.run.waiting_for_others(self.step):
+            await slots.acquire()
+        self._has_slot = True
+
+    def _drop_slot(self) -> None:
+        if self._has_slot:
+            self._has_slot = False
+            self.run.agents.slots.release()
+
+
+def _drop_delivered(inbox: deque[str] | None, entries: list[Entry]) -> None:
+    """A resumed inbox holds all that was ever sent, and the model has seen some of it."""
+    for entry in entries:
+        if inbox and isinstance(entry, User) and entry.kind == "steering" and entry.text in inbox:
+            inbox.remove(entry.text)
+
+
+def steer(run: Run, step: Step, text: str) -> None:
+    assert step.inbox is not None
+    run.record(step, Steer(text))
+    step.inbox.append(text)

@@ -1,0 +1,77 @@
+"""The `on_checkpoint` command: how a run that nobody watches reaches its user."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+from typing import TYPE_CHECKING, Any
+
+from harness.config import onyx_home
+from onyx_vm.host.step import Step
+from onyx_vm.protocol import encode
+from onyx_vm.store import StoreError
+
+if TYPE_CHECKING:
+    from onyx_vm.host.run import Run
+
+SECONDS = 30
+MAX_QUEUED = 1000
+
+
+class Hook:
+    """Runs it for one event at a time, in order, without holding up the program."""
+
+    def __init__(self, run: Run, command: list[str]) -> None:
+        self._run = run
+        self._command = command
+        self._queue: list[bytes] = []
+        self._sending: asyncio.Task[None] | None = None
+
+    def announce(self, kind: str, step: Step | None = None, **details: Any) -> None:
+        if not self._command:
+            return
+        place = {"step": step.name, "source": step.source} if step else {}
+        self._queue.append(
+            encode({"kind": kind, "run": self._run.id, "program": self._run.top, **place, **details})
+        )
+        if len(self._queue) > MAX_QUEUED:
+            del self._queue[0]
+        if self._sending is None or self._sending.done():
+            self._sending = asyncio.create_task(self._send_all())
+
+    async def drain(self) -> None:
+        if self._sending:
+            await self._sending
+
+    async def _send_all(self) -> None:
+        while self._queue:
+            with contextlib.suppress(StoreError):
+                await self._run.journal.sync()
+            if problem := await self._send(self._queue.pop(0)):
+                logging.getLogger(__name__).warning(
+                    "on_checkpoint (%s) failed: %s", self._command[0], problem
+                )
+                # One that hangs must not keep an ended run alive for each event in turn.
+                del self._queue[: -1 if self._run.stopping else 0]
+
+    async def _send(self, event: bytes) -> str | None:
+        pipe, nothing = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
+        try:
+            # It is not confined, so it must not start in the workspace, where agents write.
+            process = await asyncio.create_subprocess_exec(
+                *self._command, stdin=pipe, stdout=nothing, stderr=pipe, cwd=onyx_home()
+            )
+        except OSError as error:
+            return str(error)
+        try:
+            _, errors = await asyncio.wait_for(process.communicate(event + b"\n"), SECONDS)
+        except TimeoutError:
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+            return f"it took over {SECONDS} s"
+        return (
+            f"status {process.returncode}. {errors.decode(errors='replace')[-500:]}"
+            if process.returncode
+            else None
+        )

@@ -1,0 +1,103 @@
+"""REPLs: each is one more guest, whose steps lie under its own and share the run's journal and budgets."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onyx_vm import protocol
+from onyx_vm.errors import InvalidProgram, ToolFailed
+from onyx_vm.host.history import repl_prefix
+from onyx_vm.host.step import Step, StepError
+from onyx_vm.protocol import Callback, Failure, Reply
+from onyx_vm.records import ReplLost
+from onyx_vm.source.libraries import LIBRARIES
+from onyx_vm.source.loader import Sources
+from onyx_vm.steps import label, lineage, parent_of
+
+if TYPE_CHECKING:
+    from onyx_vm.host.run import Run
+
+_LOST = "The REPL was ended, and its variables are gone. The next cell starts in a new one."
+
+
+def call_name(step: str, body: Any) -> str | None:
+    """The step of the callback that serves a cell, or a cell's call of a lent function."""
+    if isinstance(body, protocol.RunCell):
+        return f"{repl_prefix(body.repl)}/{label(step.removeprefix(parent_of(body.repl)))[1:]}.run"
+    if isinstance(body, protocol.Invoke):
+        prefix = next((each for each in lineage(step) if each == repl_prefix(parent_of(each))), "")
+        return f"{parent_of(prefix)}/{label(step.removeprefix(prefix))[1:]}.call"
+    return None
+
+
+async def open_repl(run: Run, step: Step) -> None:
+    body: protocol.OpenRepl = step.body
+    prefix = repl_prefix(step.name)
+    if prefix not in run.machines:
+        await run.add_machine(prefix).connect()
+    if prefix not in run.prefixes:
+        load = run.new_load([], sorted(LIBRARIES), f"{run.seed}:{step.name}", step.at)
+        load.input, load.functions = body.variables, body.functions
+        run.prefixes.add(prefix)
+        run.post(prefix, step.source, load)
+    await run.until(lambda: prefix in run.loaded or prefix not in run.machines)
+    loaded = run.loaded.get(prefix)
+    if loaded is None or loaded.error:
+        raise StepError(
+            InvalidProgram,
+            f"The REPL did not start. {loaded.error.message if loaded and loaded.error else ''}",
+        )
+
+
+async def run_cell(run: Run, step: Step) -> dict[str, Any]:
+    body: protocol.RunCell = step.body
+    machine = run.machines.get(repl_prefix(body.repl))
+    if machine is None:
+        return {
+            "text": f"InvalidProgram: {_LOST}" * (body.code is not None),
+            "error": "InvalidProgram",
+            "lost": True,
+        }
+    call = Callback("close")
+    if body.code is not None:
+        number = step.name.rpartition("/")[2].partition("#")[2] or "1"
+        sources = Sources(Path(run.launch.workspace))
+        sources.add(sources.workspace / f"cell-{number}", body.code)
+        if sources.problems:
+            text = "".join(f"InvalidProgram: {problem}\n" for problem in sources.problems)
+            return {"text": text, "error": "InvalidProgram"}
+        call = Callback("run", list(sources.modules.values()))
+        machine.files.update(module.file for module in sources.modules.values())
+    call.live = bool(step.after)
+    reply = await run.calls.make(step, call_name(step.name, body) or "", call, interrupt=True)
+    value: dict[str, Any] = reply.value or {"text": reply.error, "error": "Cancelled"}
+    return value
+
+
+async def invoke(run: Run, step: Step) -> Any:
+    body: protocol.Invoke = step.body
+    call = Callback(body.name, [body.args, body.kwargs], bool(step.after))
+    reply = await run.calls.make(step, call_name(step.name, body) or "", call, interrupt=True)
+    if reply.error is not None:
+        raise StepError(ToolFailed, reply.error)
+    return reply.value
+
+
+def close(run: Run, prefix: str) -> None:
+    """End a REPL's guest, those that it opened, and all that they had under way."""
+    for each in [each for each in run.machines if prefix in lineage(each)]:
+        run.machines.pop(each).close()
+        run.loaded.pop(each, None)
+    for step in [step for name, step in run.steps.items() if prefix in lineage(name)]:
+        run.cancel(step)
+    run.note_movement()
+
+
+def lost(run: Run, prefix: str, failure: Failure | None) -> None:
+    why = "Its process was killed." if failure is None else failure.message
+    place = f"{failure.file}:{failure.line}: " if failure and failure.file else ""
+    run.journal.append(parent_of(prefix), "", ReplLost())
+    close(run, prefix)
+    text = f"InvalidProgram: {place}{why} {_LOST}"
+    run.calls.fail_under(prefix, Reply({"text": text, "error": "InvalidProgram", "lost": True}))

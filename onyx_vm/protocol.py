@@ -1,0 +1,374 @@
+"""What the guest and the host say to each other.
+
+They take turns. The host sends a frame of events; the guest runs each one until its tasks are all
+waiting, and answers with one frame of requests. Both are journal rows as they stand, so a guest's
+whole life is a function of its events, and replay is sending them again.
+"""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+MAX_FRAME_BYTES = 512_000_000
+MAX_STATE_BYTES = 32_000_000
+LENGTH_BYTES = 4
+
+Seconds = Annotated[float, Meta(ge=0)]
+Dollars = Annotated[float, Meta(ge=0)]
+StateScope = Literal["project", "run"]
+
+encode = msgspec.json.Encoder(decimal_format="number").encode
+
+
+def frame(messages: object) -> bytes:
+    payload = encode(messages)
+    return len(payload).to_bytes(LENGTH_BYTES) + payload
+
+
+class Event(Struct, array_like=True, omit_defaults=True, gc=False):
+    kind: str
+    step: str
+    time: float
+    data: Raw
+    attachment: Raw = Raw(b"null")
+    """State travels here, and only its version number in `data`, so the journal holds no copy."""
+
+
+class Request(Struct, array_like=True, omit_defaults=True, gc=False):
+    kind: str
+    step: str
+    source: str
+    data: Raw
+    after: str = ""
+    """In a retry: the live step that this one waited for, and that may have changed its answer."""
+
+
+class Body(Struct, omit_defaults=True):
+    """The `data` of an event, a request or another journal row."""
+
+    kind: ClassVar[str]
+
+
+class Failure(Struct, omit_defaults=True):
+    type: str
+    message: str
+    file: str | None = None
+    line: int | None = None
+    step: str | None = None
+    traceback: str = ""
+    causes: list[str] = []
+    """Every step whose error is part of this one."""
+    owner: str | None = None
+
+    @classmethod
+    def at(cls, type: str, message: str, source: str, step: str | None = None) -> "Failure":
+        file, _, line = source.rpartition(":")
+        return cls(type, message, file or None, int(line) if line.isdecimal() else None, step)
+
+
+class Module(Struct):
+    file: str
+    """The short name that sources and tracebacks show."""
+    path: str
+    text: str
+    imports: dict[str, str]
+    """Import name to `file`, for the programs and plain modules that it imports."""
+
+
+# Events, from the host.
+
+
+class Load(Body):
+    """Run the modules' top level. With an `entry`, check its input. Answered by `Loaded`."""
+
+    kind = "load"
+    modules: list[Module]
+    libraries: list[str]
+    seed: int
+    at: float
+    timezone: str
+    cpu_seconds: float
+    memory_bytes: int
+    unconfined: bool = False
+    entry: str | None = None
+    """The file to run. None makes this guest a REPL, with `input` as its variables."""
+    name: str | None = None
+    input: dict[str, Any] = {}
+    words: dict[str, str] = {}
+    """Inputs typed as name=value, still to be read by their parameter's type."""
+    functions: list[str] = []
+
+
+class Start(Body):
+    kind = "start"
+    at: float | None = None
+
+
+class Result(Body):
+    kind = "result"
+    value: Any = None
+    error: Failure | None = None
+    at: float | None = None
+    """In a retry: the time that the program saw at this point of the earlier run."""
+    live: bool = False
+    """In a retry: this was done anew."""
+
+
+class StateAt(Result):
+    """The result of a state request. Its attachment leads from version `since` to `version`."""
+
+    kind = "state"
+    namespace: tuple[StateScope, str] = ("run", "")
+    since: int = 0
+    version: int = 0
+    every: bool = False
+    written: bool = False
+
+
+class Callback(Body):
+    """Call into the program: one of its tools, a validator, or a REPL cell. Answered by `Reply`."""
+
+    kind = "callback"
+    name: str
+    arguments: Any = None
+    live: bool = False
+
+
+class Message(Body):
+    kind = "inbox"
+    text: str
+
+
+class Interrupt(Body):
+    """Cancel the top program, or a callback."""
+
+    kind = "interrupt"
+
+
+# Notes, from the guest: nothing answers them.
+
+
+class Parameter(Struct, omit_defaults=True):
+    name: str
+    type: str
+    description: str = ""
+    default: str | None = None
+
+
+class Loaded(Body):
+    kind = "loaded"
+    name: str = ""
+    description: str = ""
+    parameters: list[Parameter] = []
+    needs: list[str] = []
+    error: Failure | None = None
+
+
+class ProgramStart(Body):
+    kind = "program"
+    name: str
+    input: Any = None
+    budget: Dollars | None = None
+    model: str | None = None
+    on: str | None = None
+
+
+class ProgramEnd(Body):
+    kind = "program_end"
+    value: Any = None
+    error: Failure | None = None
+
+
+class Reply(Body):
+    kind = "reply"
+    value: Any = None
+    error: str | None = None
+
+
+class Cancel(Body):
+    """The request of this step is no longer wanted. Its result still comes, once it has stopped."""
+
+    kind = "cancel"
+
+
+class Print(Body):
+    kind = "print"
+    text: str
+
+
+class Restart(Body):
+    kind = "restart"
+    input: dict[str, Any]
+    unread: int = 0
+    received: int = 0
+    """Of the messages received, the last `unread` are still owed to the program."""
+
+
+class CloseRepl(Body):
+    kind = "repl_end"
+
+
+# Requests, from the guest: each gets one `Result`.
+
+
+class Function(Struct, omit_defaults=True):
+    name: str
+    description: str
+    schema: dict[str, Any]
+
+
+class RunAgent(Body):
+    kind = "agent"
+    prompt: str
+    name: str | None = None
+    type: str = "general"
+    output: dict[str, Any] | None = None
+    model: str | None = None
+    max_steps: Annotated[int, Meta(gt=0)] | None = None
+    budget: Dollars | None = None
+    timeout: Seconds | None = None
+    tools: list[str] | None = None
+    functions: list[Function] = []
+    gated: bool = False
+    """It must ask the program before it finishes."""
+    cwd: str | None = None
+    images: list[str] = []
+    effort: str | None = None
+    memory: bool | None = None
+    net: bool | None = None
+    writable: list[str] | None = None
+    on: str | None = None
+    thread: str | None = None
+    """For a follow-up: the first agent of the conversation that it continues."""
+
+
+class Notify(Body):
+    kind = "notify"
+    target: str
+    text: str
+
+
+class Pause(Body):
+    kind = "pause"
+    target: str
+    paused: bool
+
+
+class Checkpoint(Body):
+    kind = "checkpoint"
+    message: str = ""
+    name: str | None = None
+    data: Any = None
+
+
+class Sleep(Body):
+    """Counts the time that a run was stopped."""
+
+    kind = "sleep"
+    seconds: Seconds
+
+
+class Timer(Body):
+    """Behind asyncio's time-outs. Does not count the time that a run was stopped."""
+
+    kind = "timer"
+    seconds: Seconds
+
+
+class Sh(Body):
+    kind = "sh"
+    command: str | Annotated[list[str], Meta(min_length=1)]
+    timeout: Seconds | None = None
+    cwd: str | None = None
+    env: dict[str, str] | None = None
+    input: str | None = None
+    using: list[Literal["ssh", "github"]] = []
+    on: str | None = None
+    rerun: bool = False
+
+
+class File(Body):
+    kind = "file"
+    action: Literal["read", "write", "append", "glob"]
+    path: str
+    text: str = ""
+
+
+class UseTool(Body):
+    kind = "tool"
+    name: str
+    arguments: dict[str, Any]
+
+
+class Ask(Body):
+    kind = "ask"
+    question: str
+    schema: dict[str, Any]
+    timeout: Seconds | None = None
+
+
+class Require(Body):
+    kind = "require"
+    needs: list[str]
+
+
+class GetSpending(Body):
+    kind = "spending"
+
+
+class ReadState(Body):
+    """With `every`, wait for a version after `since`, and bring each one."""
+
+    kind = "state_read"
+    namespace: tuple[StateScope, str]
+    since: int
+    every: bool = False
+    schema: dict[str, Any] | None = None
+    initial: Any = None
+
+
+class UpdateState(Body):
+    """Apply `patch` if the namespace is still at version `since`."""
+
+    kind = "state_update"
+    namespace: tuple[StateScope, str]
+    since: int
+    patch: Raw
+
+
+class OpenRepl(Body):
+    kind = "repl"
+    variables: dict[str, Any]
+    functions: list[str]
+
+
+class RunCell(Body):
+    kind = "cell"
+    repl: str
+    code: str | None
+    """None ends the REPL, once what its cells spawned has ended."""
+
+
+class Invoke(Body):
+    """From a REPL cell: call a function that the REPL's owner lent it."""
+
+    kind = "invoke"
+    name: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+
+EVENTS: dict[str, type[Body]] = {
+    body.kind: body for body in (Load, Start, Result, StateAt, Callback, Message, Interrupt)
+}
+NOTES: dict[str, type[Body]] = {
+    body.kind: body for body in (Loaded, ProgramStart, ProgramEnd, Reply, Cancel, Print, Restart, CloseRepl)
+}
+REQUESTS: dict[str, type[Body]] = {
+    body.kind: body
+    for body in (
+        *(RunAgent, Notify, Pause, Checkpoint, Sleep, Timer, Sh, File, UseTool, Ask, Require),
+        *(GetSpending, ReadState, UpdateState, OpenRepl, RunCell, Invoke),
+    )
+}

@@ -1,0 +1,294 @@
+"""Onyx from Python. The command line, chat, MCP server, web page and workers all call this."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import msgspec
+
+from harness.confinement.policy import Permissions, real_path
+from harness.confinement.workspace import project_root
+from harness.errors import HarnessError
+from onyx_vm import signals
+from onyx_vm.config import Config, parse_budget
+from onyx_vm.host import lifecycle, replay
+from onyx_vm.host.preflight import check_models
+from onyx_vm.host.run import Run
+from onyx_vm.host.surroundings import Clock, Surroundings
+from onyx_vm.protocol import Load, Loaded, encode
+from onyx_vm.records import RESUMABLE, Launch, Limit, Outcome, Reused, Signal
+from onyx_vm.source.loader import Sources, locate
+from onyx_vm.steps import matching
+from onyx_vm.store import Database, open_store
+from onyx_vm.store.journal import read_rows
+from onyx_vm.store.runs import LIVE, RunRecord, find_run, get_run, new_run_id, send_signal, update_run
+from onyx_vm.store.sqlite import Sqlite
+
+if TYPE_CHECKING:
+    from onyx_vm.host.reuse import Plan
+
+__all__ = ["Clock", "Onyx", "Outcome", "Permissions", "Started", "Surroundings"]
+
+Budget = float | str | Limit | None
+"""Dollars, "5/day" or "none". None keeps the default."""
+_NO_MORE = Permissions()
+
+
+class Started:
+    """A run that this process owns."""
+
+    def __init__(self, run: Run, ending: Awaitable[Outcome]) -> None:
+        self.run = run
+        self.id = run.id
+        self._ending = asyncio.ensure_future(ending)
+
+    async def outcome(self) -> Outcome:
+        """Cancelling this stops the run, as `interrupt` does."""
+        return await self._ending
+
+    def interrupt(self) -> None:
+        """Stop it where it is, for a later resume. No `finally` block runs."""
+        self.run.stop("interrupted")
+
+
+class Onyx:
+    """Use it from one thread. A mistake that lets nothing run raises `HarnessError`."""
+
+    def __init__(self, workspace: Path | str = ".", config: Config | None = None) -> None:
+        self.workspace = Path(workspace).resolve()
+        self.project = str(project_root(self.workspace))
+        self.config = config or Config.load()
+        self.store: Database = open_store(self.config.store)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.store.close()
+
+    def launch(
+        self,
+        program: str | Path,
+        input: Mapping[str, Any] | None = None,
+        *,
+        words: Mapping[str, str] | None = None,
+        model: str | None = None,
+        budget: Budget = None,
+        max_agents: int | None = None,
+        permissions: Permissions = _NO_MORE,
+    ) -> Launch:
+        """The terms of a run. `input` is JSON data; `words` are read by each parameter's type."""
+        path, name = locate(str(program), self.workspace)
+        return Launch(
+            str(self.workspace),
+            str(path.resolve()),
+            name,
+            msgspec.to_builtins(dict(input or {}), enc_hook=_plain_data),
+            dict(words or {}),
+            model,
+            _limit(self.config.budget if budget is None else budget),
+            max_agents or self.config.max_agents,
+            self._granted(self.config.section("permissions", Permissions), permissions),
+        )
+
+    async def run(self, program: str | Path, input: Mapping[str, Any] | None = None, **terms: Any) -> Outcome:
+        """Run a program to its end. `terms` are those of `launch`."""
+        return await (await self.start(self.launch(program, input, **terms))).outcome()
+
+    async def start(
+        self, launch: Launch, around: Surroundings | None = None, id: str | None = None
+    ) -> Started:
+        """Returns once the run is recorded."""
+        sources = _sources(launch)
+
+        async def begin(run: Run) -> None:
+            check_models(sources.modules.values(), run.models, launch.model)
+            self._reuse(run)
+            await lifecycle.start(run, lifecycle.first_load(run, sources))
+
+        return await self._own(new_run_id(self.store, id), launch, around, begin)
+
+    async def describe(self, launch: Launch) -> Loaded:
+        """The program's name, description and parameters. It runs the top level, in the sandbox."""
+        run = Run("", launch, self.config, self.store, Surroundings())
+        try:
+            loaded = await lifecycle.load_program(run, lifecycle.first_load(run, _sources(launch)))
+        finally:
+            await lifecycle.close(run)
+        if loaded.error and not loaded.name:
+            raise lifecycle.NotStarted(loaded.error)
+        return loaded
+
+    async def resume(
+        self,
+        name: str,
+        around: Surroundings | None = None,
+        *,
+        budget: Budget = None,
+        permissions: Permissions = _NO_MORE,
+    ) -> Started:
+        """Carry on a stopped run, from the source stored with it."""
+        record = self.find(name)
+        if record.status in RESUMABLE and not Path(record.launch.workspace).is_dir():
+            raise HarnessError(f"The workspace of run {record.id}, {record.launch.workspace}, is gone.")
+        if record.status in LIVE or not self.store.claim(record.number):
+            raise HarnessError(f"Run {record.id} is already running in another process.")
+        # It may have been resumed and ended since that look.
+        record = self.find(record.id)
+        launch = self._amended(record.launch, budget, permissions)
+
+        async def begin(run: Run) -> None:
+            run.number = record.number
+            if record.status not in (*LIVE, *RESUMABLE):
+                raise HarnessError(
+                    f"Run {record.id} has ended ({record.status}). Use `onyx retry {record.id}`."
+                )
+            rows = read_rows(self.store, record.number, record.first_seq)
+            check_models(rows[0].read(Load).modules, run.models, launch.model)
+            if run.surroundings.recall:
+                run.surroundings.recall(rows)
+            run.journal.run, run.first_seq = record.number, record.first_seq
+            update_run(self.store, record.number, status="running", outcome=None, launch=encode(launch))
+            self._reuse(run, taken={row.read(Reused).step for row in rows if row.kind == Reused.kind})
+            await replay.resume(run, rows)
+
+        try:
+            return await self._own(record.id, launch, around, begin)
+        except BaseException:
+            self.store.release(record.number)
+            raise
+
+    def retry_launch(
+        self,
+        name: str,
+        *,
+        redo: Sequence[str] = (),
+        budget: Budget = None,
+        permissions: Permissions = _NO_MORE,
+    ) -> Launch:
+        """The terms of a new run of today's source that keeps the valid work of that one."""
+        from onyx_vm.host.earlier import Earlier, worth_retrying
+
+        record = self.find(name)
+        if record.status in LIVE:
+            raise HarnessError(
+                f"Run {record.id} is still running. Cancel it first: `onyx cancel {record.id}`."
+            )
+        launch = self._amended(record.launch, budget, permissions)
+        earlier = Earlier(self.store, worth_retrying(self.store, record), [])
+        launch.retry_of, launch.redo = earlier.record.id, []
+        launch.input, launch.words = earlier.load.input, earlier.load.words
+        for wanted in redo:
+            if not (found := matching(wanted, [*earlier.work, *earlier.programs])):
+                raise HarnessError(
+                    f"Run {record.id} has no step {wanted!r}. `onyx trace {record.id}` shows them."
+                )
+            launch.redo += found
+        return launch
+
+    async def plan(self, launch: Launch) -> tuple[Plan, Outcome]:
+        """What a retry would keep and redo. It changes nothing."""
+        from onyx_vm.host.reuse import Plan
+
+        config = msgspec.structs.replace(self.config, on_checkpoint=[])
+        run = Run("dry-run", launch, config, Sqlite(None), Surroundings())
+        run.project_store = self.store
+        try:
+            self._reuse(run, Plan())
+            await lifecycle.start(run, lifecycle.first_load(run, _sources(launch)))
+            outcome = await lifecycle.finish(run)
+        finally:
+            await lifecycle.close(run)
+        assert run.reuse
+        return run.reuse.finish_plan(), outcome
+
+    def find(self, name: str) -> RunRecord:
+        """By its id, a unique prefix or "last"."""
+        return find_run(self.store, name, self.project)
+
+    async def notify(self, name: str, text: str, to: str | None = None) -> bool:
+        """True if it was delivered, and False if it waits for the run to be resumed."""
+        return await signals.deliver(self.store, self.find(name), Signal("notify", to, text))
+
+    async def pause(self, name: str, to: str | None = None, *, paused: bool = True) -> None:
+        record = self.find(name)
+        if record.status not in LIVE:
+            raise HarnessError(f"Run {record.id} is not running ({record.status}).")
+        await signals.deliver(self.store, record, Signal("pause" if paused else "resume", to))
+
+    async def answer(self, name: str, text: str, step: str | None = None) -> bool:
+        """Answer the oldest open question, or `step`, as a person would type it. Returns as `notify`."""
+        record = self.find(name)
+        return await signals.deliver(self.store, record, signals.answer(self.store, record, text, step))
+
+    async def cancel(self, name: str) -> None:
+        """Returns when it has ended. A stopped run is resumed here, so that its `finally` blocks run."""
+        record = self.find(name)
+        signals.refuse_ended(record)
+        send_signal(self.store, record.number, Signal("cancel"))
+        while (record := self.find(record.id)).status in LIVE:
+            await asyncio.sleep(signals.POLL_SECONDS)
+        if record.status in RESUMABLE:
+            await (await self.resume(record.id)).outcome()
+
+    async def _own(
+        self, id: str, launch: Launch, around: Surroundings | None, begin: Callable[[Run], Awaitable[None]]
+    ) -> Started:
+        run = Run(id, launch, self.config, self.store, around or Surroundings())
+        try:
+            await begin(run)
+        except BaseException:
+            await lifecycle.close(run)
+            raise
+
+        async def ending() -> Outcome:
+            try:
+                return await lifecycle.finish(run)
+            finally:
+                await lifecycle.close(run)
+
+        return Started(run, ending())
+
+    def _reuse(self, run: Run, plan: Plan | None = None, taken: set[str] | None = None) -> None:
+        if run.launch.retry_of and (record := get_run(self.store, run.launch.retry_of)):
+            from onyx_vm.host.earlier import Earlier
+            from onyx_vm.host.reuse import Reuse
+
+            earlier = Earlier(self.store, record, run.launch.redo)
+            earlier.taken |= taken or set()
+            run.reuse = Reuse(run, earlier, plan)
+
+    def _amended(self, launch: Launch, budget: Budget, permissions: Permissions) -> Launch:
+        limit = launch.budget if budget is None else _limit(budget)
+        return msgspec.structs.replace(
+            launch, budget=limit, permissions=self._granted(launch.permissions, permissions)
+        )
+
+    def _granted(self, first: Permissions, second: Permissions) -> Permissions:
+        both = first.union(second)
+        read, write = (
+            tuple(real_path(path, self.workspace) for path in paths) for paths in (both.read, both.write)
+        )
+        return msgspec.structs.replace(both, read=read, write=write)
+
+
+def _sources(launch: Launch) -> Sources:
+    sources = Sources(Path(launch.workspace))
+    sources.add(Path(launch.path))
+    return sources.checked()
+
+
+def _limit(budget: float | str | Limit) -> Limit:
+    try:
+        return budget if isinstance(budget, Limit) else parse_budget(budget)
+    except ValueError as error:
+        raise HarnessError(f"Wrong budget: {error}.") from None
+
+
+def _plain_data(value: object) -> Any:
+    from pydantic_core import to_jsonable_python
+
+    return to_jsonable_python(value)

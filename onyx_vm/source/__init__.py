@@ -1,0 +1,1 @@
+"""Program text: finding it, and refusing what the sandbox would not run."""

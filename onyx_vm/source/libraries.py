@@ -1,0 +1,52 @@
+"""The modules that a program can import, and the built-ins that it cannot use."""
+
+LIBRARIES = frozenset(
+    """
+    __future__ abc asyncio base64 bisect calendar collections collections.abc contextlib copy csv
+    dataclasses datetime decimal difflib enum fnmatch fractions functools graphlib hashlib heapq html io
+    itertools json math numbers onyx_vm operator pathlib pprint pydantic random re shlex statistics string
+    textwrap time tomllib typing typing_extensions unicodedata urllib.parse uuid zoneinfo
+    """.split()  # noqa: SIM905
+)
+
+FILES = "Use `await files.read(path)`, `.write`, `.append` or `.glob`."
+_COMMANDS = "Run a command with `await sh([...])`."
+_WEB = 'Use `await tool("web_fetch", url=...)`, or `sh` with --allow-net.'
+_CODE = "Run code that is made at run time in `async with repl() as r`."
+_TASKS = "Use asyncio tasks, or `spawn`."
+
+INSTEAD_OF_IMPORT = {
+    "os": f"{FILES} {_COMMANDS} For paths, use pathlib.",
+    "sys": "Take inputs as parameters of the program, and end it with `return` or `raise`.",
+    "logging": "Use `print`, or `await checkpoint(...)`.",
+    "subprocess": _COMMANDS,
+    **dict.fromkeys(("glob", "shutil", "tempfile"), f"{FILES} {_COMMANDS}"),
+    **dict.fromkeys(("aiohttp", "http", "httpx", "requests", "socket", "urllib"), _WEB),
+    **dict.fromkeys(("concurrent", "multiprocessing", "threading"), _TASKS),
+}
+
+INSTEAD_OF_BUILTIN = {
+    "open": FILES,
+    "input": "Use `await ask(question)`.",
+    **dict.fromkeys(("eval", "exec", "compile"), _CODE),
+    **dict.fromkeys(("exit", "quit"), "End the program with `return` or `raise`."),
+    **dict.fromkeys(("globals", "locals"), "Pass the values that you need."),
+    **dict.fromkeys(("breakpoint", "help"), "Use `print`, and read the run with `onyx trace`."),
+}
+
+# Double-underscore names that ordinary code defines or reads. The others lead into the interpreter.
+SPECIAL_NAMES = frozenset(
+    f"__{name}__"
+    for name in """
+    abs add aenter aexit aiter all and anext annotations await bool call cause class class_getitem contains
+    context copy deepcopy delitem dict divmod doc enter eq exit float floordiv format future ge getattr
+    getitem gt hash iadd iand imul index init init_subclass int invert ior isub iter le len lshift lt
+    match_args matmul members missing mod module mul name ne neg new next notes or pos post_init pow
+    qualname radd rand repr reversed rmul ror round rshift rsub rtruediv set_name setattr setitem slots str
+    sub truediv version xor
+    """.split()  # noqa: SIM905
+)
+
+
+def is_internal(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__") and name not in SPECIAL_NAMES

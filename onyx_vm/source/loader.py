@@ -1,0 +1,199 @@
+"""From a program's name to the checked text of it and of all that it imports. Nothing here runs it."""
+
+import ast
+import difflib
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib.util import decode_source
+from pathlib import Path
+
+import onyx_vm
+from harness.config import onyx_home
+from harness.errors import HarnessError
+from onyx_vm.protocol import Module
+from onyx_vm.source.libraries import INSTEAD_OF_IMPORT, LIBRARIES
+from onyx_vm.source.policy import AWAITED, violations
+
+SUFFIX = ".program.py"
+SHIPPED = Path(onyx_vm.__file__).parent.parent / "stdlib_programs"
+MAX_SOURCE_BYTES = 2_000_000
+MAX_IMPORT_DEPTH = 50
+
+
+@dataclass(frozen=True)
+class Problem:
+    path: str
+    line: int | None
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.line}: {self.message}" if self.line else self.message
+
+
+class SourceError(HarnessError):
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__("\n".join(map(str, problems)))
+        self.problems = problems
+
+
+def search_path(workspace: Path) -> list[Path]:
+    return [workspace / ".onyx" / "programs", onyx_home() / "programs"]
+
+
+def program_name(path: Path | str) -> str:
+    return Path(path).name.removesuffix(".py").removesuffix(".program").replace("-", "_")
+
+
+def visible_programs(workspace: Path) -> dict[str, Path]:
+    """What can be run by name. The first folder that has a name wins."""
+    found: dict[str, Path] = {}
+    for folder in (workspace, *search_path(workspace), SHIPPED):
+        for path in sorted(folder.glob(f"*{SUFFIX}")):
+            found.setdefault(program_name(path), path)
+    return found
+
+
+def locate(target: str, workspace: Path) -> tuple[Path, str | None]:
+    """Read `PATH`, `NAME` or either with `:PROGRAM`, as a file and the program wanted in it."""
+    file, _, name = target.rpartition(":")
+    if not file or not name.isidentifier():
+        file, name = target, ""
+    given = workspace / Path(file).expanduser()
+    for path in (given, Path(f"{given}{SUFFIX}")):
+        if path.suffix.lower() == ".py" and path.is_file():
+            return path, name or None
+    known = visible_programs(workspace)
+    if "/" not in file and program_name(file) in known:
+        return known[program_name(file)], name or None
+    message = f"There is no program {file!r}.{_did_you_mean(program_name(file), known)}"
+    raise SourceError(Problem(file, None, f"{message} `onyx programs` lists those that can be run."))
+
+
+def _did_you_mean(name: str, known: object) -> str:
+    near = difflib.get_close_matches(name, list(known), 1)  # type: ignore[call-overload]
+    return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def _find(name: str, folders: list[Path]) -> Path | None:
+    files = (f"{name}{SUFFIX}", f"{name.replace('_', '-')}{SUFFIX}", f"{name}.py")
+    return next((folder / file for folder in folders for file in files if (folder / file).is_file()), None)
+
+
+@dataclass
+class Sources:
+    """Gathers modules, and every problem in them."""
+
+    workspace: Path
+    modules: dict[Path, Module] = field(default_factory=dict)
+    libraries: set[str] = field(default_factory=set)
+    problems: list[Problem] = field(default_factory=list)
+    _importing: list[Path] = field(default_factory=list)
+
+    def checked(self) -> "Sources":
+        if self.problems:
+            raise SourceError(*self.problems)
+        return self
+
+    def add(self, path: Path, cell: str | None = None) -> Module:
+        """Take in a file, or a REPL cell as if it were a file at `path`."""
+        path = path.resolve()
+        if path in self.modules:
+            return self.modules[path]
+        taken = any(module.file == path.name for module in self.modules.values())
+        module = self.modules[path] = Module(str(path) if taken else path.name, str(path), "", {})
+        self._importing.append(path)
+        try:
+            module.text = read_source(path) if cell is None else cell
+            self._check(path, module, is_cell=cell is not None)
+        except SyntaxError as error:
+            self._report(path, error.lineno or 1, f"Syntax error: {error.msg}.")
+        except (OSError, ValueError) as error:
+            self._report(path, 1, f"Cannot read this file: {error}. Save it as UTF-8 text.")
+        except (RecursionError, MemoryError):
+            self._report(path, 1, "This code is nested too deeply. Split up its longest expression.")
+        self._importing.pop()
+        return module
+
+    def _check(self, path: Path, module: Module, is_cell: bool) -> None:
+        if len(module.text) > MAX_SOURCE_BYTES:
+            limit = f"This is over the limit of {MAX_SOURCE_BYTES:,} bytes for a module."
+            return self._report(path, 1, f"{limit} Keep data in a file, and use `files.read`.")
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(module.text, module.file)
+            compile(tree, module.file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT * is_cell, dont_inherit=True)
+        for node, name in _imports(tree):
+            if problem := self._import(path, module, name):
+                self._report(path, node.lineno, problem)
+        for line, message in violations(tree, AWAITED if is_cell else frozenset()):
+            self._report(path, line, message)
+        return None
+
+    def _import(self, importer: Path, module: Module, name: str) -> str | None:
+        """Resolve one import, or say what is wrong with it."""
+        package, _, member = name.partition(".")
+        if name in LIBRARIES:
+            self.libraries.add(name)
+            return None
+        if package == "onyx_vm":
+            unknown = f"onyx_vm has no {member!r}.{_did_you_mean(member, onyx_vm.__all__)}"
+            return None if member in onyx_vm.__all__ else unknown
+        if not package:
+            return "Relative imports are not used. Import the file by its name: `from other import thing`."
+        if package == "stdlib_programs":
+            folders, wanted = [SHIPPED], member
+        else:
+            folders, wanted = [importer.parent, *search_path(self.workspace)], name
+        path = _find(wanted, folders)
+        if path is None:
+            return _missing(name, wanted, folders)
+        if path.resolve() in self._importing:
+            cycle = [*self._importing[self._importing.index(path.resolve()) :], path]
+            names = " -> ".join(file.name for file in cycle)
+            return f"Circular import: {names}. Move what they share to a third file."
+        if len(self._importing) > MAX_IMPORT_DEPTH:
+            return f"Imports are nested more than {MAX_IMPORT_DEPTH} deep."
+        module.imports[name] = self.add(path).file
+        return None
+
+    def _report(self, path: Path, line: int, message: str) -> None:
+        shown = path.relative_to(self.workspace) if path.is_relative_to(self.workspace) else path
+        self.problems.append(Problem(str(shown), line, message))
+
+
+def read_source(path: Path) -> str:
+    with path.open("rb") as file:
+        # Enough to be over the limit in characters, however many bytes each one takes.
+        return decode_source(file.read(4 * MAX_SOURCE_BYTES + 4))
+
+
+def _imports(tree: ast.Module) -> Iterator[tuple[ast.stmt, str]]:
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(names=names):
+                yield from ((node, alias.name) for alias in names)
+            case ast.ImportFrom(module=module, level=level) if level:
+                yield node, f".{module}"
+            case ast.ImportFrom(module="stdlib_programs" | "onyx_vm" | "urllib" as package, names=names):
+                yield from ((node, f"{package}.{alias.name}") for alias in names if alias.name != "*")
+            case ast.ImportFrom(module=str(module)):
+                yield node, module
+
+
+def _missing(name: str, wanted: str, folders: list[Path]) -> str:
+    package = name.partition(".")[0]
+    if package in INSTEAD_OF_IMPORT:
+        return f"A program cannot import {name}. {INSTEAD_OF_IMPORT[package]}"
+    usable = ", ".join(sorted(LIBRARIES - {"__future__"}))
+    if package in sys.stdlib_module_names:
+        return f"A program cannot import {name}. It can import: {usable}."
+    if name == "stdlib_programs":
+        return "Name the program that you want: `from stdlib_programs import goal`."
+    near = _did_you_mean(wanted, {program_name(path) for folder in folders for path in folder.glob("*.py")})
+    if folders != [SHIPPED] and _find(wanted, [SHIPPED]):
+        near = f" The shipped one is `from stdlib_programs import {wanted}`."
+    return (
+        f"Cannot import {name}: there is no {wanted}{SUFFIX} or {wanted}.py in "
+        f"{', '.join(map(str, folders))}.{near or ' To use a package, run a script with `sh`.'}"
+    )

@@ -1,0 +1,92 @@
+"""The tables, and what the store asks of a database. All SQL above this seam is portable.
+
+A journal row's id is its run's number followed by its `seq`, and a state row's is its namespace's
+number followed by its version. So each table is one tree, read by range, and inserting the next
+version is the compare-and-swap.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from harness.errors import HarnessError
+
+VERSION = 1
+SPAN = 1 << 36
+"""Ids for each run or namespace."""
+
+TABLES = (
+    "CREATE TABLE meta (version INTEGER NOT NULL)",
+    """CREATE TABLE runs (
+        number {serial}, id TEXT NOT NULL UNIQUE, program TEXT NOT NULL, project TEXT NOT NULL,
+        status TEXT NOT NULL, created DOUBLE PRECISION NOT NULL, updated DOUBLE PRECISION NOT NULL,
+        cost TEXT NOT NULL, first_seq BIGINT NOT NULL, launch {bytes} NOT NULL, outcome {bytes})""",
+    """CREATE TABLE journal (
+        id {key}, time DOUBLE PRECISION NOT NULL, kind TEXT NOT NULL, step TEXT NOT NULL,
+        source TEXT NOT NULL, data {bytes} NOT NULL)""",
+    "CREATE TABLE signals (number {serial}, run BIGINT NOT NULL, data {bytes} NOT NULL, outcome TEXT)",
+    "CREATE INDEX open_signals ON signals (run) WHERE outcome IS NULL",
+    """CREATE TABLE namespaces (
+        number {serial}, scope TEXT NOT NULL, name TEXT NOT NULL, schema {bytes}, initial {bytes},
+        UNIQUE (scope, name))""",
+    """CREATE TABLE state (
+        id {key}, time DOUBLE PRECISION NOT NULL, run TEXT NOT NULL, step TEXT NOT NULL,
+        source TEXT NOT NULL, patch {bytes} NOT NULL, snapshot {bytes})""",
+    "CREATE TABLE grants (project TEXT PRIMARY KEY, permissions {bytes} NOT NULL)",
+    f"INSERT INTO meta VALUES ({VERSION})",
+)
+
+
+class StoreError(HarnessError):
+    """The store cannot be opened, read or written."""
+
+
+def check_version(version: int, where: str) -> None:
+    if version > VERSION:
+        raise StoreError(
+            f"{where} was written by a newer Onyx (store format {version}; this one reads {VERSION}). "
+            "It is untouched. Upgrade Onyx."
+        )
+
+
+class Database(ABC):
+    """One connection, used from one thread but for `sync`. Parameters are written `?`."""
+
+    where: str
+    """For messages, so it holds no password."""
+
+    @abstractmethod
+    def query(self, sql: str, *parameters: Any) -> list[Any]:
+        """Run one statement, and return its rows."""
+
+    @abstractmethod
+    def insert_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None: ...
+
+    @abstractmethod
+    def transaction(self) -> AbstractContextManager[object]:
+        """A short write. It survives the death of this process, and after `sync` a power cut."""
+
+    @abstractmethod
+    def sync(self) -> None:
+        """Put all that is committed on disk. Called in a thread, while other writes go on."""
+
+    @abstractmethod
+    def changed(self) -> bool:
+        """Whether another connection may have written since the last call."""
+
+    @abstractmethod
+    def claim(self, run: int) -> bool:
+        """Become the run's one owner, until `release` or death."""
+
+    @abstractmethod
+    def release(self, run: int) -> None: ...
+
+    @abstractmethod
+    def is_claimed(self, run: int) -> bool: ...
+
+    @abstractmethod
+    def reclaim_space(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...

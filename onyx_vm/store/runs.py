@@ -1,0 +1,186 @@
+"""The table of runs, and the signals that other processes leave for their owners."""
+
+import os
+import re
+import time
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
+
+import msgspec
+
+from harness.confinement.policy import Permissions
+from harness.errors import HarnessError
+from onyx_vm.protocol import encode
+from onyx_vm.records import RESUMABLE, Launch, Outcome, Signal
+from onyx_vm.store.database import SPAN, Database
+from onyx_vm.store.state import drop_scope, run_scope
+
+LIVE = ("running", "paused")
+_COLUMNS = "number, id, program, project, status, created, updated, cost, first_seq, launch, outcome"
+_ID = re.compile(r"\w[\w.-]{0,99}")
+
+
+@dataclass
+class RunRecord:
+    number: int
+    id: str
+    program: str
+    project: str
+    status: str
+    """An outcome's status, or one of `LIVE`. A run whose owner died reads as interrupted."""
+    created: float
+    updated: float
+    cost: Decimal
+    first_seq: int
+    """Where its journal begins since the last `restart()`."""
+    _launch: bytes
+    _outcome: bytes | None
+
+    @cached_property
+    def launch(self) -> Launch:
+        return msgspec.json.decode(self._launch, type=Launch)
+
+    @cached_property
+    def outcome(self) -> Outcome | None:
+        return msgspec.json.decode(self._outcome, type=Outcome) if self._outcome else None
+
+    def summary(self) -> dict[str, object]:
+        shown = ("program", "project", "status", "created", "updated")
+        return {"run": self.id, **{name: getattr(self, name) for name in shown}, "cost_usd": self.cost}
+
+
+def _select(store: Database, rest: str, *parameters: object) -> list[RunRecord]:
+    records = []
+    for row in store.query(f"SELECT {_COLUMNS} FROM runs {rest}", *parameters):
+        if row[4] in LIVE and not store.is_claimed(row[0]):
+            # It may have ended properly between the two looks.
+            row = store.query(f"SELECT {_COLUMNS} FROM runs WHERE number = ?", row[0])[0]
+            row = (*row[:4], "interrupted" if row[4] in LIVE else row[4], *row[5:])
+        record = RunRecord(*row)
+        record.cost = Decimal(record.cost)
+        records.append(record)
+    return records
+
+
+def list_runs(store: Database, limit: int = SPAN, project: str | None = None) -> list[RunRecord]:
+    """Newest first."""
+    if project is None:
+        return _select(store, "ORDER BY number DESC LIMIT ?", limit)
+    return _select(store, "WHERE project = ? ORDER BY number DESC LIMIT ?", project, limit)
+
+
+def get_run(store: Database, id: str) -> RunRecord | None:
+    return next(iter(_select(store, "WHERE id = ?", id)), None)
+
+
+def find_run(store: Database, name: str, project: str | None = None) -> RunRecord:
+    """By its id, a unique prefix, or `last`: the project's newest run, else the newest of all."""
+    if name == "last":
+        found = list_runs(store, 1, project) or list_runs(store, 1)
+    else:
+        prefixed = "WHERE substr(id, 1, ?) = ? ORDER BY number DESC LIMIT 5"
+        found = _select(store, "WHERE id = ?", name) or _select(store, prefixed, len(name), name)
+    if not found:
+        raise HarnessError(f"There is no run {name!r} in {store.where}. `onyx runs` lists them.")
+    if len(found) > 1:
+        raise HarnessError(
+            f"{name!r} begins several runs: {', '.join(run.id for run in found)}. Give more of it."
+        )
+    return found[0]
+
+
+def new_run_id(store: Database, wanted: str | None) -> str:
+    if wanted is None:
+        return os.urandom(5).hex()
+    if not _ID.fullmatch(wanted) or wanted == "last":
+        raise HarnessError(
+            f"{wanted!r} cannot be a run's id. Use up to 100 letters, digits, '.', '-' and '_'."
+        )
+    if get_run(store, wanted):
+        raise _taken(wanted)
+    return wanted
+
+
+def _taken(id: str) -> HarnessError:
+    return HarnessError(f"There is already a run {id!r}. Choose another --id, or use `onyx resume {id}`.")
+
+
+def create_run(store: Database, id: str, program: str, project: str, launch: Launch) -> RunRecord:
+    """Add a run, owned by this connection. Call it in the transaction that begins its journal."""
+    now = time.time()
+    values = (id, program, project, "running", now, now, "0", 1, encode(launch), None)
+    inserted = store.query(
+        f"INSERT INTO runs ({_COLUMNS.partition(', ')[2]}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) "
+        "ON CONFLICT DO NOTHING RETURNING number",
+        *values,
+    )
+    if not inserted or not store.claim(inserted[0][0]):
+        raise _taken(id)
+    return _select(store, "WHERE id = ?", id)[0]
+
+
+def update_run(store: Database, number: int, **columns: object) -> None:
+    columns["updated"] = time.time()
+    assignments = ", ".join(f"{name} = ?" for name in columns)
+    store.query(f"UPDATE runs SET {assignments} WHERE number = ?", *columns.values(), number)
+
+
+def prune_runs(store: Database, before: float) -> list[RunRecord]:
+    """Delete the runs that ended before then, and the journals that `restart()` left behind by then."""
+    runs = list_runs(store)
+    kept = [run for run in runs if run.status in (*LIVE, *RESUMABLE) or run.updated >= before]
+    # A retry that can still be resumed reads the run that it retries.
+    needed = {run.launch.retry_of for run in kept if run.status in (*LIVE, *RESUMABLE)}
+    keep = needed | {run.id for run in kept}
+    for run in runs:
+        start = run.number * SPAN
+        if run.id not in keep:
+            with store.transaction():
+                store.query("DELETE FROM journal WHERE id BETWEEN ? AND ?", start, start + SPAN - 1)
+                store.query("DELETE FROM signals WHERE run = ?", run.number)
+                store.query("DELETE FROM runs WHERE number = ?", run.number)
+                drop_scope(store, run_scope(run.id))
+        elif run.first_seq > 1:
+            last = start + run.first_seq - 1
+            store.query("DELETE FROM journal WHERE id BETWEEN ? AND ? AND time < ?", start, last, before)
+    store.reclaim_space()
+    return [run for run in runs if run.id not in keep]
+
+
+def send_signal(store: Database, run: int, signal: Signal) -> int:
+    sql = "INSERT INTO signals (run, data) VALUES (?, ?) RETURNING number"
+    number: int = store.query(sql, run, encode(signal))[0][0]
+    store.sync()
+    return number
+
+
+def open_signals(store: Database, run: int) -> list[tuple[int, Signal]]:
+    rows = store.query(
+        "SELECT number, data FROM signals WHERE run = ? AND outcome IS NULL ORDER BY number", run
+    )
+    return [(number, msgspec.json.decode(data, type=Signal)) for number, data in rows]
+
+
+def close_signal(store: Database, number: int, problem: str) -> None:
+    store.query("UPDATE signals SET outcome = ? WHERE number = ?", problem, number)
+
+
+def signal_outcome(store: Database, number: int) -> str | None:
+    """None until the owner has taken it; then "" or why it could not be done."""
+    outcome: str | None = store.query("SELECT outcome FROM signals WHERE number = ?", number)[0][0]
+    return outcome
+
+
+def remembered_permissions(store: Database, project: str) -> Permissions:
+    rows = store.query("SELECT permissions FROM grants WHERE project = ?", project)
+    return msgspec.json.decode(rows[0][0], type=Permissions) if rows else Permissions()
+
+
+def remember_permissions(store: Database, project: str, permissions: Permissions) -> None:
+    store.query(
+        "INSERT INTO grants VALUES (?, ?) "
+        "ON CONFLICT (project) DO UPDATE SET permissions = excluded.permissions",
+        project,
+        encode(permissions),
+    )
