@@ -95,9 +95,11 @@ def _supervise(
     os.set_blocking(control, True)
     plan: Plan = marshal.loads(_receive(control, struct.unpack("I", _receive(control, 4))[0]))
 
-    leader = _fork(_start, plan, [stdin, stdout, stderr])
-    for descriptor in (waiting, stdin, stdout, stderr):
-        os.close(descriptor)
+    for descriptor in (control, stdin, stdout, stderr, *held):
+        os.set_inheritable(descriptor, False)
+    streams = [stdin, stdout, stderr]
+    leader = _spawn(plan, streams) or _fork(_start, plan, streams)
+    os.close(waiting)
     status = None
     while status is None and control not in select.select([control, woken], [], [])[0]:
         if signal.SIGTERM in os.read(woken, 4096):
@@ -161,13 +163,25 @@ def _children() -> list[int]:
     return children
 
 
+def _spawn(plan: Plan, streams: list[int]) -> int | None:
+    """bubblewrap does its own confining, which saves a fork. Any failure is left for `_start` to report."""
+    if "extras" not in plan:
+        return None
+    try:
+        moves = [(os.POSIX_SPAWN_DUP2, copy, number) for number, copy in enumerate(_copies(plan, streams))]
+        return os.posix_spawn(plan["argv"][0], plan["argv"], plan["env"], file_actions=moves, setsid=True)
+    except OSError:
+        return None
+
+
 def _start(plan: Plan, streams: list[int]) -> NoReturn:
     what, code = "the sandbox", CANNOT_START
     try:
         os.setsid()
         signal.set_wakeup_fd(-1)
         os.dup2(streams[2], 2)
-        _keep_only(streams + [_open_extra(extra) for extra in plan.get("extras", [])])
+        for number, copy in enumerate(_copies(plan, streams)):
+            os.dup2(copy, number)
         os.chdir(plan["cwd"])
         if "landlock" in plan:
             _drop_capabilities()
@@ -192,12 +206,10 @@ def _open_extra(extra: bytes | str) -> int:
     return descriptor
 
 
-def _keep_only(descriptors: list[int]) -> None:
-    """Renumber these from 0 up, and close every other."""
-    copies = [fcntl.fcntl(descriptor, fcntl.F_DUPFD, len(descriptors)) for descriptor in descriptors]
-    for number, copy in enumerate(copies):
-        os.dup2(copy, number)
-    os.closerange(len(descriptors), max(copies + descriptors) + 64)
+def _copies(plan: Plan, streams: list[int]) -> list[int]:
+    """The command's descriptors in order, numbered so high that moving them into place overwrites none."""
+    descriptors = streams + [_open_extra(extra) for extra in plan.get("extras", [])]
+    return [fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, len(descriptors)) for descriptor in descriptors]
 
 
 def _drop_capabilities() -> None:

@@ -31,6 +31,7 @@ async def test_streams_status_and_input_arrive_whole(box):
     assert await output(box, "echo $A; basename $PWD", env={"A": "b c"}, cwd="src") == "b c\nsrc"
     assert (await box.run("kill -TERM $$")).code == 143
     assert (await box.run("yes | head -1")).stderr == ""
+    assert (await output(box, ["ls", "/proc/self/fd"])).split() == ["0", "1", "2", "3"]
     absent = await box.run(["no-such-program"])
     assert (absent.code, absent.stderr) == (127, "cannot start no-such-program: command not found\n")
 

@@ -1,0 +1,74 @@
+"""What the launcher's permissions come to, in real paths."""
+
+import os
+from functools import cached_property
+
+from harness.confinement.paths import links_on_the_way, within
+from harness.confinement.policy import Permissions, real_path
+from harness.confinement.repository import Repository, repository_of
+from harness.confinement.rules import Rules, own_code
+from harness.confinement.scratch import caches
+from harness.confinement.toolchains import toolchains
+
+
+class Grants:
+    """Worked out once for all narrowed copies."""
+
+    def __init__(self, root: str, permissions: Permissions) -> None:
+        self.root = root
+        self.permissions = permissions
+        self.rules: dict[tuple[str, ...], Rules] = {}
+
+    @cached_property
+    def repository(self) -> Repository | None:
+        return repository_of(self.root)
+
+    @cached_property
+    def git(self) -> tuple[str, ...]:
+        return (self.repository.common,) if self.repository else ()
+
+    @cached_property
+    def extra(self) -> tuple[str, ...]:
+        return self._places(self.permissions.write)
+
+    @cached_property
+    def writable(self) -> tuple[str, ...]:
+        return ("/",) if self.permissions.unconfined else (self.root, *self.git, *self.extra)
+
+    @cached_property
+    def readable(self) -> list[str]:
+        # Git would take the files that it cannot see for deleted, so the whole checkout is readable.
+        top = [self.repository.top] if self.repository else []
+        return [*self.writable, *top, *self._places(self.permissions.read)]
+
+    @cached_property
+    def named(self) -> list[str]:
+        paths = self.permissions.read + self.permissions.write
+        return [os.path.join(self.root, os.path.expanduser(path)) for path in paths]
+
+    @cached_property
+    def untrusted(self) -> tuple[str, ...]:
+        """Where a program may have been put by a command. A grant as wide as the system is taken on trust."""
+        return tuple(path for path in (self.root, *self.extra, caches()) if not within("/usr/bin", [path]))
+
+    @cached_property
+    def tools(self) -> list[str]:
+        return toolchains(self.untrusted)
+
+    @cached_property
+    def real_tools(self) -> list[str]:
+        return [os.path.realpath(path) for path in self.tools]
+
+    @cached_property
+    def frozen(self) -> list[str]:
+        code = [path for path in own_code() if not within(self.root, [path])]
+        hooks = [f"{folder}/hooks" for folder in self.git if not os.path.islink(f"{folder}/hooks")]
+        return hooks + [path for path in code if not within(path, self.extra)]
+
+    def _places(self, paths: tuple[str, ...]) -> tuple[str, ...]:
+        """A run stores real paths. If one now leads through a link in the workspace, a command moved it."""
+        return tuple(
+            real_path(path, self.root)
+            for path in paths
+            if not (os.path.isabs(path) and any(within(link, [self.root]) for link in links_on_the_way(path)))
+        )
