@@ -42,6 +42,7 @@ from onyx_vm.steps import lineage
 from onyx_vm.store import Database, StoreError
 from onyx_vm.store.journal import Journal, Row, read_rows
 from onyx_vm.store.runs import update_run
+from onyx_vm.transcripts import JournalTranscripts
 
 if TYPE_CHECKING:
     from onyx_vm.host.reuse import Reuse
@@ -95,7 +96,7 @@ class Run:
         self.workspace = Workspace(Path(launch.workspace), launch.permissions)
         self.project = str(project_root(self.workspace.root))
         self.models = around.models or Models(config, launch.model)
-        self.toolbox = Toolbox(config, self.models)
+        self.toolbox = Toolbox(config, self.models, JournalTranscripts(store, self.project))
         self.journal = Journal(store, self.clock.now, self._on_store_failure)
         self.journal.observers += around.observers
         self.ledger = Ledger(self.clock)
