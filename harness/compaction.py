@@ -37,9 +37,8 @@ async def compact(context: Context, caller: Caller, *, needed: bool) -> Summary 
     if cut is None:
         return None
     context.postpone_compaction()
-    older = [*context.head, *context.entries[context.start : cut]]
     for share in TRANSCRIPT_SHARES:
-        prepare = functools.partial(_request, older, caller, int(context.window * share))
+        prepare = functools.partial(_request, context, cut, caller.model.max_output, share)
         attempts = MOST_ATTEMPTS if needed else OPTIONAL_ATTEMPTS
         try:
             *_, reply = [event async for event in caller.ask(prepare, "compaction", attempts=attempts)]
@@ -55,6 +54,15 @@ async def compact(context: Context, caller: Caller, *, needed: bool) -> Summary 
         caller.session.append(summary)
         return summary
     return None
+
+
+def summary_request_for(
+    turn: Request, entries: Sequence[Entry], model: str, window: int, max_output: int, needed: bool
+) -> Request:
+    """What `compact` first sends for an agent whose next request would be `turn`."""
+    context = Context(entries, window, fixed_size(turn.system, turn.tools, turn.schema), model)
+    cut = _choose_cut(context, needed=needed) or len(entries)
+    return _request(context, cut, max_output, TRANSCRIPT_SHARES[0])[0]
 
 
 def _choose_cut(context: Context, *, needed: bool) -> int | None:
@@ -81,14 +89,15 @@ def _choose_cut(context: Context, *, needed: bool) -> int | None:
     return cut
 
 
-def _request(older: Sequence[Entry], caller: Caller, room: int) -> tuple[Request, int]:
+def _request(context: Context, cut: int, max_output: int, share: float) -> tuple[Request, int]:
     """The history goes as one text: vendors refuse calls and results in a request that has no tools."""
-    model = caller.model
-    limit = min(model.max_output, SUMMARY_TOKENS, max(int(min(model.context * SUMMARY_SHARE, room)), 256))
+    older, window = [*context.head, *context.entries[context.start : cut]], context.window
+    room = int(window * share)
+    limit = min(max_output, SUMMARY_TOKENS, max(int(min(window * SUMMARY_SHARE, room)), 256))
     question = _QUESTION.format(words=min(limit // 4, 1_500))
     message = User(f"<transcript>\n{_transcript(older, room)}\n</transcript>\n\n{question}")
     size = fixed_size(_SYSTEM).plus(entry_size(message))
-    return Request(_SYSTEM, [message], max_output=min(limit, output_room(model.context, size))), size.ceiling
+    return Request(_SYSTEM, [message], max_output=min(limit, output_room(window, size))), size.ceiling
 
 
 def _transcript(entries: Sequence[Entry], room: int) -> str:

@@ -40,6 +40,12 @@ _MALFORMED = (msgspec.DecodeError, ValueError, LookupError, TypeError, Attribute
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, httpx.LocalProtocolError)
 
 
+def request_body(vendor: Vendor, model: str, request: Request) -> bytes:
+    """What is sent for it, to a server that has refused no field."""
+    dialect = _DIALECTS[vendor.api](vendor, model)
+    return dialect.body(request, dialect.fields(request))[0]
+
+
 class Server:
     """What the models of one provider share."""
 

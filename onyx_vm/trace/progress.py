@@ -1,27 +1,194 @@
-"""What a run is doing, on standard error, while it does it."""
+"""What a run is doing, while it does it: a live tree on a terminal, and plain lines in a pipe.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+This runs inside the host, between any two steps. So `observe` only queues a row, and a timer does the rest.
+"""
 
-from onyx_vm.cli.output import say
+import asyncio
+import sys
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from typing import TYPE_CHECKING, TextIO
+
 from onyx_vm.protocol import Checkpoint, Print
+from onyx_vm.records import Opened, Waiting
 from onyx_vm.store.journal import Row
+from onyx_vm.trace.outline import Line, heading, show, table
+from onyx_vm.trace.tree import Node, Tree
+from onyx_vm.trace.words import brief, counted, dollars, duration
+
+if TYPE_CHECKING:
+    from onyx_vm.trace.screen import Screen
+
+BUSY_SECONDS, IDLE_SECONDS = 0.1, 1.0
+MOST_STEPS = 30
+_UNSEEN = frozenset(("state_read", "state_update", "state_write", "state", "timer"))
 
 
 class Progress:
-    def observe(self, row: Row) -> None:
-        if row.kind == Checkpoint.kind:
-            say(f"checkpoint: {row.read(Checkpoint).message}")
-        elif row.kind == Print.kind:
-            say(row.read(Print).text.removesuffix("\n"))
+    def __init__(self, stream: TextIO | None = None) -> None:
+        self.tree = Tree()
+        self._stream = stream or sys.stderr
+        self._is_terminal = self._stream.isatty()
+        self._screen: Screen | None = None
+        self._rows: list[Row] = []
+        self._said: list[Line] = []
+        self._printed = ""
+        """A line that the program has begun to print."""
+        self._finished: deque[Node] = deque()
+        self._timer: asyncio.TimerHandle | None = None
+        self._hidden = self._closed = False
 
-    def recall(self, rows: list[Row]) -> None:
+    def observe(self, row: Row) -> None:
+        if row.kind not in _UNSEEN:
+            if not self._rows:
+                self._draw_in(BUSY_SECONDS)
+            self._rows.append(row)
+
+    def recall(self, rows: Iterable[Row]) -> None:
         """The past of a resumed run."""
+        for row in rows:
+            if row.kind not in _UNSEEN:
+                self._add(row)
 
     @contextmanager
     def hidden(self) -> Iterator[None]:
         """While a person is being asked something."""
-        yield
+        self._draw()
+        self._hidden = True
+        self._erase()
+        try:
+            yield
+        finally:
+            self._hidden = False
+            self._draw_in(0)
 
-    def close(self) -> None:
-        pass
+    def close(self, *, leave_tree: bool = True) -> None:
+        if self._closed:
+            return
+        self._closed, self._hidden = True, False
+        if self._timer:
+            self._timer.cancel()
+        self._catch_up()
+        self._erase()
+        lines = self._said + [[(self._printed, "")]] * bool(self._printed)
+        with suppress(OSError):
+            if leave_tree and self._is_terminal and self.tree.outcome and len(self.tree.nodes) > 1:
+                lines += self._frame(self._open_screen())[1:]
+            show(lines, self._stream)
+
+    def _draw_in(self, seconds: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if not self._closed:
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._draw)
+
+    def _draw(self) -> None:
+        self._catch_up()
+        if self._hidden or not self.tree.run:
+            return
+        said, self._said = self._said, []
+        # A terminal or a pipe that has closed must not stop the run.
+        with suppress(OSError):
+            if self._is_terminal and (screen := self._open_screen()).can_redraw:
+                screen.draw(said, self._frame(screen))
+                self._draw_in(IDLE_SECONDS)
+            elif said:
+                show(said, self._stream)
+
+    def _open_screen(self) -> "Screen":
+        if self._screen is None:
+            from onyx_vm.trace.screen import Screen
+
+            self._screen = Screen(self._stream)
+        return self._screen
+
+    def _erase(self) -> None:
+        if self._screen:
+            with suppress(OSError):
+                self._screen.erase()
+
+    def _catch_up(self) -> None:
+        rows, self._rows = self._rows, []
+        has_tree = self._is_terminal and self._open_screen().can_redraw
+        for row in rows:
+            is_first = not self.tree.run
+            node = self._add(row)
+            if row.kind == Print.kind:
+                *whole, self._printed = (self._printed + row.read(Print).text).split("\n")
+                self._said += [[(text, "")] for text in whole]
+            elif row.kind == Checkpoint.kind and node:
+                self._said.append([("checkpoint: ", "magenta"), (_checkpoint(row, node), "")])
+            elif has_tree:
+                continue
+            elif row.kind == Opened.kind:
+                how = "resumed" if row.read(Opened).resumed else "started" if is_first else "restarted"
+                # Before anything that the program's top level printed.
+                self._said.insert(0 if is_first else len(self._said), [(f"Run {self.tree.run} {how}.", "")])
+            elif node and node.parent and (news := self._news(row, node)):
+                self._said.append([(f"{node.step}: {news}", "")])
+
+    def _add(self, row: Row) -> Node | None:
+        node = self.tree.add(row)
+        if node and node.end and row.kind in ("result", "program_end", Checkpoint.kind) and node.parent:
+            self._finished.append(node)
+            if len(self._finished) > MOST_STEPS:
+                self.tree.forget(self._finished.popleft())
+        return node
+
+    def _news(self, row: Row, node: Node) -> str:
+        if row.kind == Waiting.kind:
+            return self.tree.doing(node)
+        if row.kind == "agent_start":
+            return f"started on {node.model}"
+        if row.kind == "ask":
+            return f"asks: {node.title}"
+        if row.kind not in ("result", "program_end") or node.kind not in ("agent", "program", "sh"):
+            return ""
+        if node.reused:
+            return "kept"
+        facts = [duration(node.seconds(row.time))]
+        facts += [counted(node.steps, "step")] * bool(node.steps) + [dollars(node.cost)] * bool(node.calls)
+        if node.status == "failed":
+            return f"failed ({', '.join(facts)}): {node.error}"
+        return f"{'done' if node.status == 'ok' else node.status} ({', '.join(facts)})"
+
+    def _frame(self, screen: "Screen") -> list[Line]:
+        """Its cost does not grow with the run: first what is at work, then what ended last, then the queue."""
+        tree, live = self.tree, self.tree.outcome is None
+        now = time.time() if live else tree.time
+        room = max(1, min(MOST_STEPS, screen.height - 5))
+        finished = [node for node in reversed(self._finished) if node.kind != Checkpoint.kind]
+        chosen: dict[str, Node] = {}
+        for node in (*islice(tree.open.values(), room), *finished, *islice(tree.queued.values(), room)):
+            new = {each.step: each for each in tree.enclosing(node.step) if each.step not in chosen}
+            if len(chosen) + len(new) <= room:
+                chosen |= new
+        status = "paused" if tree.top and tree.top.step in tree.paused else "running"
+        nodes = sorted(chosen.values(), key=lambda node: node.seq)
+        lines = [heading(tree, status, now), *table(tree, nodes, now, live=live, width=screen.width)]
+        if tree.agents.total() > sum(node.kind == "agent" for node in nodes):
+            lines.append([(_agent_counts(tree, live), "dim")])
+        return lines
+
+
+def _checkpoint(row: Row, node: Node) -> str:
+    with suppress(ValueError, RecursionError):
+        body = row.read(Checkpoint)
+        parts = (body.message or body.name, body.data is not None and brief(body.data))
+        return " ".join(filter(None, parts))
+    return node.title
+
+
+def _agent_counts(tree: Tree, live: bool) -> str:
+    counts = {
+        "running" if live else "unfinished": tree.agents["open"] - len(tree.queued),
+        "waiting for a slot": len(tree.queued),
+        "done": tree.agents["ok"],
+        "failed": tree.agents["failed"],
+        "cancelled": tree.agents["cancelled"],
+    }
+    listed = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
+    return f"{counted(tree.agents.total(), 'agent')}: {listed}"

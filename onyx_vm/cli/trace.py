@@ -1,0 +1,148 @@
+"""Show a run: why it failed, then its steps with time, tokens and cost. With STEP, that step in full."""
+
+import argparse
+import asyncio
+import gc
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness.confinement.workspace import project_root
+from harness.errors import HarnessError
+from onyx_vm.cli.output import print_json, say
+from onyx_vm.config import Config
+from onyx_vm.store import open_store
+from onyx_vm.store.journal import Row
+from onyx_vm.store.runs import LIVE, find_run
+from onyx_vm.trace import report
+from onyx_vm.trace.lines import Lines, schema
+from onyx_vm.trace.outline import COLOURS, show, usage
+from onyx_vm.trace.progress import Progress
+from onyx_vm.trace.reader import Trace
+from onyx_vm.trace.transcript import Transcript
+from onyx_vm.trace.tree import Node
+from onyx_vm.trace.words import dollars, duration
+
+POLL_SECONDS = 0.1
+PIPE_WIDTH = 160
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", nargs="?", default="last", metavar="RUN", help="an id, a unique prefix or `last`")
+    add("step", nargs="?", metavar="STEP", help="a step's path, the end of one, or an agent's name")
+    add("--json", action="store_true", help="one JSON object a line")
+    add("--all", action="store_true", help="fold no steps in the tree")
+    view = parser.add_mutually_exclusive_group().add_argument
+    view("--follow", action="store_true", help="keep up with the run until it stops")
+    view("--cost", action="store_true", help="the source, with dollars, time and calls beside each line")
+    view("--request", type=int, metavar="N", help="STEP's Nth model request as it was sent; -1 is the last")
+    view("--html", type=Path, metavar="FILE", help="write the web page's view of the run as one file")
+    view("--otel", action="store_true", help="send the run to the collector that OTEL_* variables name")
+    view("--schema", action="store_true", help="print the JSON Schema of the lines of --json")
+
+
+def main(args: argparse.Namespace) -> int:
+    if args.schema:
+        print_json(schema(), indent=1)
+        return 0
+    if args.request is not None and not args.step:
+        raise HarnessError("Say whose request, as in: onyx trace RUN STEP --request 1")
+    if args.step and (args.cost or args.html or args.otel):
+        raise HarnessError("--cost, --html and --otel take a whole run. Leave out STEP.")
+    if not args.follow:
+        gc.disable()  # A large journal makes many objects, and no cycles.
+    config = Config.load()
+    store = open_store(config.store)
+    trace = Trace(store, find_run(store, args.run, str(project_root(Path.cwd()))))
+    if args.html:
+        _write_page(trace, args.html)
+    elif args.otel:
+        from onyx_vm.trace.otel import export_stored
+
+        say(f"Sent {export_stored(trace):,} spans.")
+    elif args.cost:
+        _costs(trace.catch_up(), args.json)
+    elif args.request is not None:
+        from onyx_vm.trace.requests import sent_request
+
+        body = sent_request(trace.catch_up(), trace.find(args.step), args.request, config)
+        print_json(body, indent=0 if args.json else 2)
+    elif args.json:
+        _lines(trace, args.step, args.follow)
+    elif args.step:
+        _step(trace.catch_up(), trace.find(args.step), args.follow)
+    else:
+        if args.follow and trace.record.status in LIVE:
+            asyncio.run(_watch(trace))
+        width = shutil.get_terminal_size((PIPE_WIDTH, 0)).columns
+        show(report.overview(trace.catch_up(), width, fold=not args.all), sys.stdout)
+    return 0
+
+
+def _batches(trace: Trace, follow: bool) -> Iterator[list[Row]]:
+    yield from trace.advance()
+    while follow and trace.record.status in LIVE:
+        time.sleep(POLL_SECONDS)
+        yield from trace.advance()
+
+
+def _lines(trace: Trace, name: str | None, follow: bool) -> None:
+    step = Trace(trace.store, trace.record).catch_up().find(name).step if name else ""
+    lines = Lines()
+    for rows in _batches(trace, follow):
+        for row in rows:
+            if not step or row.step == step or row.step.startswith(f"{step}/"):
+                print_json(lines.of(row))
+        sys.stdout.flush()
+
+
+def _step(trace: Trace, node: Node, follow: bool) -> None:
+    status = "unfinished" if node.status == "open" and trace.record.status not in LIVE else node.status
+    facts = [node.source, duration(node.seconds(trace.now))]
+    facts += [dollars(node.cost), usage(node)] * bool(node.calls)
+    title = [(f"{node.step} ", "bold"), (status, COLOURS.get(status, "yellow"))]
+    show([title, [(" · ".join(facts), "")], []], sys.stdout)
+    transcript = Transcript()
+
+    def tell(rows: list[Row]) -> None:
+        show([line for row in rows if row.step == node.step for line in transcript.lines(row)], sys.stdout)
+
+    tell([row for row in trace.rows(steps=[node.step]) if row.seq <= trace.tree.seq])
+    for rows in _batches(trace, True) if follow and node.end is None else ():
+        tell(rows)
+        if node.end:
+            break
+
+
+async def _watch(trace: Trace) -> None:
+    progress = Progress(sys.stdout)
+    try:
+        while trace.record.status in LIVE:
+            for rows in trace.advance():
+                for row in rows:
+                    progress.observe(row)
+            await asyncio.sleep(POLL_SECONDS)
+    finally:
+        progress.close(leave_tree=False)
+
+
+def _costs(trace: Trace, as_json: bool) -> None:
+    if not as_json:
+        return show(report.profile(trace), sys.stdout)
+    for source, line in report.costs_by_line(trace.tree, trace.now).items():
+        figures = {"cost_usd": line.cost, "seconds": line.seconds, "calls": line.calls, "times": line.times}
+        print_json({"source": source, **figures})
+    return None
+
+
+def _write_page(trace: Trace, path: Path) -> None:
+    from onyx_vm.ui.page import saved_page
+
+    try:
+        path.write_bytes(saved_page(trace))
+    except OSError as error:
+        raise HarnessError(f"Cannot write {path}: {error.strerror}.") from None
+    say(f"Wrote {path}. It holds the run's source, prompts and results.")

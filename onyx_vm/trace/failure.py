@@ -1,0 +1,93 @@
+"""Why a run stopped, and what to type next."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from harness.messages import Assistant, ToolResult, User
+from onyx_vm.protocol import Failure
+from onyx_vm.records import ENTRY_KINDS, Outcome
+from onyx_vm.store.journal import entries_of
+from onyx_vm.trace.reader import Trace
+from onyx_vm.trace.tree import Node, Tree
+from onyx_vm.trace.words import brief, call_text
+from onyx_vm.trace.writes import writes
+
+LINES_AROUND = 3
+LAST_CALLS = 8
+LAST_WRITES = 5
+
+
+@dataclass
+class Explanation:
+    error: Failure
+    step: str
+    source: list[tuple[int, str]]
+    traceback: str
+    """Empty if it would say no more than the error and its source lines."""
+    calls: list[str]
+    writes: list[str]
+    commands: list[tuple[str, str]]
+
+
+def explain(trace: Trace) -> Explanation | None:
+    tree, outcome = trace.tree, trace.tree.outcome
+    if outcome is None or (error := outcome.error) is None or outcome.status == "cancelled":
+        return None
+    node = _culprit(tree, error)
+    text = next((module.text for module in tree.modules if module.file == error.file), "")
+    numbered = list(enumerate(text.removesuffix("\n").split("\n"), 1)) if text and error.line else []
+    says_more = error.traceback.count('  File "') > 1 or "\nAlso:\n" in error.traceback
+    return Explanation(
+        error,
+        node.step if node else "",
+        [pair for pair in numbered if abs(pair[0] - (error.line or 0)) <= LINES_AROUND],
+        error.traceback * says_more,
+        list(_calls(trace, node))[-LAST_CALLS:] if node and node.kind == "agent" else [],
+        [
+            f"{write.name} v{write.version} by {write.step}: {'; '.join(map(str, write.changes[:3]))}"
+            for write in writes(trace, LAST_WRITES)
+        ],
+        list(_commands(outcome, error, node)),
+    )
+
+
+def _culprit(tree: Tree, error: Failure) -> Node | None:
+    """The step that raised; else, since the program then choked on something, the agent that ended last."""
+    for step in (error.step, *error.causes):
+        if step and (node := tree.nodes.get(step)):
+            return node
+    agents = [
+        node for node in tree.nodes.values() if node.kind == "agent" and node.status in ("ok", "failed")
+    ]
+    return max(agents, key=lambda node: node.changed, default=None)
+
+
+def _calls(trace: Trace, agent: Node) -> Iterator[str]:
+    for entry in entries_of(trace.rows(kinds=ENTRY_KINDS, steps=[agent.step], since=agent.seq)):
+        if isinstance(entry, Assistant):
+            if entry.text:
+                yield f"said: {brief(entry.text)}"
+            yield from (f"→ {call_text(call)}" for call in entry.calls)
+        elif isinstance(entry, ToolResult):
+            yield f"{'✗' if entry.is_error else '←'} {_ends(entry.text)}"
+        elif isinstance(entry, User):
+            yield f"{entry.kind}: {brief(entry.text)}"
+
+
+def _ends(text: str) -> str:
+    """A command says what went wrong at its end."""
+    return brief(text) if len(text) <= 150 else f"{brief(text, 50)} {brief(text[-100:])}"
+
+
+def _commands(outcome: Outcome, error: Failure, node: Node | None) -> Iterator[tuple[str, str]]:
+    run = shlex.quote(outcome.run or "")
+    if node:
+        yield "See the step", f"onyx trace {run} {shlex.quote(node.step)}"
+    if error.type == "Question":
+        yield "Answer", f"onyx answer {run} VALUE"
+    if outcome.status != "failed":
+        yield "Carry on", f"onyx resume {run}"
+        return
+    flags = outcome.refusals + ["--budget DOLLARS"] * (error.type == "BudgetExceeded")
+    yield "Retry, keeping finished work", " ".join(["onyx retry", run, *flags])

@@ -1,0 +1,108 @@
+"""What `onyx trace` prints: why a run failed, its tree, and its source with the cost of each line."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+
+from onyx_vm.store.runs import LIVE
+from onyx_vm.trace.failure import Explanation, explain
+from onyx_vm.trace.outline import Line, heading, table, usage
+from onyx_vm.trace.reader import Trace
+from onyx_vm.trace.tree import Node, Tree
+from onyx_vm.trace.words import brief, dollars, duration
+
+_BAR = 8
+
+
+def overview(trace: Trace, width: int, *, fold: bool = True) -> Iterator[Line]:
+    tree, record = trace.tree, trace.record
+    if explanation := explain(trace):
+        yield from _failure(explanation, width)
+    yield heading(tree, record.status, trace.now)
+    if tree.top and (tree.top.calls or tree.top.saved):
+        yield [(usage(tree.top), "")]
+    if record.launch.retry_of:
+        yield [(f"A retry of {record.launch.retry_of}.", "")]
+    if record.first_seq > 1:
+        yield [("The steps are those since its last restart().", "")]
+    yield []
+    yield from table(tree, tree.nodes.values(), trace.now, live=record.status in LIVE, width=width, fold=fold)
+    if record.status == "completed" and tree.outcome and tree.outcome.result is not None:
+        yield []
+        yield [("Result: ", "bold"), (brief(tree.outcome.result, 1000), "")]
+    elif record.status == "interrupted" and not explanation:
+        yield []
+        yield [("Carry on with: ", "bold"), (f"onyx resume {shlex.quote(record.id)}", "")]
+
+
+def _failure(why: Explanation, width: int) -> Iterator[Line]:
+    error = why.error
+    yield [(error.type, "bold red"), (f": {error.message}", "")]
+    place = [f"at {error.file}:{error.line}"] * bool(error.file) + [f"in {error.step}"] * bool(error.step)
+    yield [("  " + ", ".join(place), "dim")]
+    if why.source:
+        yield []
+    for number, text in why.source:
+        at_fault = number == error.line
+        yield [(f"{'>' if at_fault else ' '} {number:>4} │ ", "red" if at_fault else "dim"), (text, "")]
+    sections = {
+        "Traceback": why.traceback.split("\n") if why.traceback else [],
+        f"Last calls of {why.step}": why.calls,
+        "Last state writes": why.writes,
+    }
+    for title, items in sections.items():
+        if items:
+            yield []
+            yield [(title, "bold")]
+        for item in items:
+            yield [(item if title == "Traceback" else f"  {brief(item, max(width, 160) - 2)}", "")]
+    yield []
+    for purpose, command in why.commands:
+        yield [(f"{purpose}: ", "bold"), (command, "")]
+    yield []
+
+
+@dataclass
+class LineCost:
+    cost: Decimal = Decimal(0)
+    seconds: float = 0
+    calls: int = 0
+    times: int = 0
+
+
+def costs_by_line(tree: Tree, now: float) -> dict[str, LineCost]:
+    """For each `file:line`, the steps that it began, with all that ran inside them."""
+    costs: dict[str, LineCost] = {}
+    for node in tree.nodes.values():
+        if node.parent and not _is_counted_above(tree, node):
+            line = costs.get(node.source) or costs.setdefault(node.source, LineCost())
+            line.cost += node.cost
+            line.seconds += node.seconds(now)
+            line.calls += node.calls
+            line.times += 1
+    return costs
+
+
+def _is_counted_above(tree: Tree, node: Node) -> bool:
+    """A program that calls itself would be counted once for each level."""
+    return any(each.parent and each.source == node.source for each in tree.enclosing(node.parent))
+
+
+def profile(trace: Trace) -> Iterator[Line]:
+    tree = trace.tree
+    costs, total = costs_by_line(tree, trace.now), tree.top.cost if tree.top else 0
+    yield heading(tree, trace.record.status, trace.now)
+    for module in tree.modules:
+        yield []
+        yield [
+            (f"{'COST':>9} {'':{_BAR}}{'TIME':>8}{'CALLS':>7}{'TIMES':>7}  ", "dim"),
+            (module.file, "bold"),
+        ]
+        for number, text in enumerate(module.text.removesuffix("\n").split("\n"), 1):
+            figures, bar = " " * (_BAR + 32), ""
+            if line := costs.get(f"{module.file}:{number}"):
+                bar = "█" * round(_BAR * line.cost / total) if total else ""
+                figures = f"{dollars(line.cost) if line.calls else '':>9} {bar:{_BAR}}"
+                figures += f"{duration(line.seconds):>8}{line.calls or '':>7}{line.times:>7}"
+            yield [(figures, "yellow" * bool(bar)), (f" {number:>4} │ ", "dim"), (text, "")]
