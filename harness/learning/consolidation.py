@@ -11,10 +11,9 @@ from harness.learning.keeping import Repeat, absent, account, check_kept, lost, 
 from harness.learning.review import proposals
 from harness.learning.work import Skipped, Wish, Work, shown
 from harness.memory.files import digest
-from harness.memory.folders import CHARACTER, CHAT, NOTES
+from harness.memory.folders import CHARACTER, CHAT, LOG_DAYS, NOTES
 from harness.tokens import text_size
 
-LOG_DAYS = 14
 PROMPT_FILES = (*CHARACTER, NOTES)
 
 WORKSPACE_TASK = """You tidy the files that make up an agent. IDENTITY.md is who it is, BEHAVIOUR.md how it

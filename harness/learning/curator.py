@@ -32,7 +32,7 @@ GROUP_TASK = """Here is a library of skills. List each group of skills that are 
 names. Skills that are merely related stay apart, and usually there is no group."""
 
 REWRITE_TASK = """Write one skill from what you are shown. Choose the best short hyphenated name (for a
-single skill, keep its name), a one-line description and the clearest trigger. `steps` is the Markdown body: put
+single skill, keep its name), a one-line description and the clearest trigger. `steps` is its body: put
 every step, command and pitfall in a sensible order, once each, and add nothing. If you leave a sentence out
 because another says the same, list the two under `repeats`."""
 

@@ -1,13 +1,13 @@
 """Which passes are due, and running one."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Literal
 
 from msgspec import Struct
 
-from harness.errors import HarnessError
+from harness.errors import HarnessError, ToolError
 from harness.learning.consolidation import consolidate_memory, consolidate_workspace
 from harness.learning.curator import curate
 from harness.learning.distiller import distil
@@ -50,12 +50,17 @@ class Learner:
     meter: Meter = unmetered
     transcripts: Transcripts | None = None
 
-    async def plan(self) -> list[Step]:
-        """One round."""
-        agents = {*self.project.agents(), *(await self.transcripts.agents() if self.transcripts else ())}
-        ordered = sorted(agents, key=lambda agent: (agent == UNNAMED, agent))
-        steps = (Step(name, agent) for name in _PASSES for agent in ([""] if name == "curate" else ordered))
-        return [step for step in steps if self._is_on(step)]
+    def plan(self, passes: Sequence[Pass] = (), agent: str | None = None) -> list[Step]:
+        """One round, or the part of it that is named. An agent has a folder once it has worked."""
+        agents = [*self.project.agents(), UNNAMED]
+        if agent and agent not in agents:
+            raise ToolError(f"No agent named {agent!r} has worked here. There are: {', '.join(agents)}.")
+        steps = [Step(name, each) for name in _PASSES if name != "curate" for each in agents]
+        return [
+            step
+            for step in [*steps, Step("curate", "")]
+            if self._is_on(step) and step.name in (passes or _PASSES) and agent in (None, step.agent)
+        ]
 
     async def run(self, name: Pass, agent: str = "") -> Outcome:
         """A pass that fails or is skipped leaves its offsets. What the meter raises passes through."""

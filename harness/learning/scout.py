@@ -9,10 +9,11 @@ from harness.errors import ToolError
 from harness.learning.actions import Teach
 from harness.learning.review import proposals
 from harness.learning.work import Wish, Work, shown
+from harness.memory.folders import LOG_DAYS
 from harness.memory.scan import find_fault
 from harness.skills.skill import slug
 from harness.skills.tool import index
-from harness.tokens import text_size
+from harness.tokens import clip, text_size
 
 NEAR = 0.6
 
@@ -69,7 +70,7 @@ async def scout(work: Work) -> None:
         if verdict.action != "skip" and not verdict.fault:
             work.trial(verdict.teach())
 
-    material = shown({**_library(work, transcript), "transcript": transcript})
+    material = shown({**_library(work, transcript), "earlier tasks": _log(work), "transcript": transcript})
     verdict = await work.ask(TASK, material, Verdict, check)
     wishes = []
     if verdict.fault:
@@ -95,6 +96,12 @@ def _library(work: Work, transcript: str) -> dict[str, str]:
             parts[f"skill {skill.name}"] = body
             room -= size
     return parts
+
+
+def _log(work: Work) -> str:
+    """What shows that a task comes back, when its repeats fall into different rounds."""
+    days = sorted(work.project.agent(work.agent).glob("log/*.md"))[-LOG_DAYS:]
+    return clip("".join(map(work.trial().text, days)), work.room // 10)
 
 
 async def _same_as(work: Work, new: Teach) -> str | None:

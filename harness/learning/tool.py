@@ -25,10 +25,11 @@ def learning_tools(
         switches = type(settings).load().section("learning", LearningSettings)
         return Learner(Project.at(workspace.root), switches, models, meter or unmetered, transcripts)
 
-    async def learn_plan() -> dict[str, Any]:
+    def learn_plan(passes: list[Pass] | None = None, agent: str | None = None) -> dict[str, Any]:
         """The steps of one round of learning, and the hours until the next (null with no schedule)."""
         now = learner()
-        return {"steps": await now.plan(), "hours": now.settings.hours if now.settings.scheduled else None}
+        hours = now.settings.hours if now.settings.scheduled else None
+        return {"steps": now.plan(passes or (), agent), "hours": hours}
 
     async def learn_pass(name: Pass, agent: str = "") -> Outcome:
         """Run one learning pass for one agent."""

@@ -19,8 +19,6 @@ class Said(NamedTuple):
 class Transcripts(Protocol):
     """The append-only conversations of one project."""
 
-    async def agents(self) -> list[str]: ...
-
     async def read(self, agent: str, offsets: Offsets, limit: int) -> tuple[list[Said], Offsets]:
         """The agent's first `limit` messages after `offsets`, and the offsets after those.
 

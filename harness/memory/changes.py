@@ -109,8 +109,7 @@ def changing(project: Project, author: str, title: str, within: Path | None = No
 def locked() -> Iterator[None]:
     try:
         with file_lock(learned_root() / ".lock"):
-            if _pending().exists():
-                _recover(decode(_pending().read_bytes(), Change, _pending()))
+            _recover()
             yield
     except OSError as error:
         raise ToolError(
@@ -137,11 +136,19 @@ def _pending() -> Path:
     return learned_root() / "pending.json"
 
 
-def _recover(change: Change) -> None:
-    for key in [*change.edits, *change.bookkeeping]:
-        for leftover in (onyx_home() / key).parent.glob(f".{'[0-9a-f]' * 16}.tmp"):
-            leftover.unlink()
-    _finish(change)
+def _recover() -> None:
+    _sweep(learned_root())
+    if _pending().exists():
+        change = decode(_pending().read_bytes(), Change, _pending())
+        for key in [*change.edits, *change.bookkeeping]:
+            _sweep((onyx_home() / key).parent)
+        _finish(change)
+
+
+def _sweep(folder: Path) -> None:
+    """In a skill's folder, the temporary file of a killed write would pass for a person's edit."""
+    for leftover in folder.glob(f".{'[0-9a-f]' * 16}.tmp"):
+        leftover.unlink()
 
 
 def _finish(change: Change) -> None:

@@ -14,6 +14,8 @@ from harness.errors import ToolError
 CHAT = "chat"
 CHARACTER = ("IDENTITY.md", "BEHAVIOUR.md", "INSTRUCTIONS.md")
 NOTES = "MEMORY.md"
+LOG_DAYS = 14
+"""How far back the passes read an agent's daily logs."""
 
 
 def learned_root() -> Path:

@@ -1,0 +1,1 @@
+from support.learning import project  # noqa: F401
