@@ -58,7 +58,8 @@ class Toolbox:
         agent: str | None = None,
         memory: bool = False,
     ) -> list[Tool]:
-        """The named tools, or all that apply here. `SERVER__*` names all the tools of an MCP server.
+        """The named tools, or all that apply here. `SERVER__*` names all the tools of an MCP server,
+        and `*` all that apply.
 
         Raises ConfigError for a name that is unknown or not available, and ToolError if the server
         behind a name cannot start.
@@ -66,10 +67,12 @@ class Toolbox:
         meter = meter or unmetered
         if read_only:
             workspace = workspace.narrow(read_only=True)
-        if names is None:
-            tools = [*self._built_in(workspace, meter, agent), *await self._of_all_servers(workspace)]
-        else:
-            tools = [tool for name in names for tool in await self._named(name, workspace, meter, agent)]
+        tools: list[Tool] = []
+        for name in ["*"] if names is None else names:
+            if name == "*":
+                tools += [*self._built_in(workspace, meter, agent), *await self._of_all_servers(workspace)]
+            else:
+                tools += await self._named(name, workspace, meter, agent)
         if memory:
             tools += await self._named("memory", workspace, meter, agent)
         chosen = {tool.name: tool for tool in tools}

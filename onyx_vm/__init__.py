@@ -7,7 +7,7 @@ from importlib import import_module
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from onyx_vm.api.agents import Handle, run, spawn
+    from onyx_vm.api.agents import Handle, compact, run, spawn
     from onyx_vm.api.effects import (
         CommandResult,
         Spending,
@@ -73,6 +73,7 @@ __all__ = [
     "ToolFailed",
     "ask",
     "checkpoint",
+    "compact",
     "files",
     "inbox",
     "program",

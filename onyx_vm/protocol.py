@@ -18,7 +18,15 @@ Seconds = Annotated[float, Meta(ge=0)]
 Dollars = Annotated[float, Meta(ge=0)]
 StateScope = Literal["project", "run"]
 
-encode = msgspec.json.Encoder(decimal_format="number").encode
+
+def _plain_text(value: object) -> str:
+    """A subclass of `str`, such as a cell's output, is text wherever text is wanted."""
+    if not isinstance(value, str):
+        raise TypeError(f"A value of type {type(value).__name__} cannot be used here.")
+    return str.__str__(value)
+
+
+encode = msgspec.json.Encoder(decimal_format="number", enc_hook=_plain_text).encode
 
 
 def frame(messages: object) -> bytes:
@@ -241,6 +249,7 @@ class RunAgent(Body):
     on: str | None = None
     thread: str | None = None
     """For a follow-up: the first agent of the conversation that it continues."""
+    compact: bool = False
 
 
 class Notify(Body):
@@ -347,7 +356,9 @@ class RunCell(Body):
     kind = "cell"
     repl: str
     code: str | None
-    """None ends the REPL, once what its cells spawned has ended."""
+    """None ends the REPL: once what its cells spawned has ended, or without `wait` by cancelling that."""
+    number: int = 0
+    wait: bool = True
 
 
 class Invoke(Body):

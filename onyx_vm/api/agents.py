@@ -154,6 +154,18 @@ async def spawn(name: Any = None, **options: Any) -> Handle[Any]:
     return Handle(step, task)
 
 
+@effect
+async def compact(name: str, **options: Unpack[AgentOptions]) -> str:
+    """Summarise the conversation of the last agent of that name now, for its follow-ups.
+
+    Returns the summary, or "" if there was nothing to summarise or the model wrote none.
+    """
+    if name not in SCOPE.get().program.threads:
+        return ""
+    summary: str = await _prepare(name, {**options, "prompt": "Compact.", "follow_up": True}, compact=True)[1]
+    return summary
+
+
 async def _blamed(work: Coroutine[Any, Any, T], source: str) -> T:
     try:
         return await work
@@ -162,7 +174,7 @@ async def _blamed(work: Coroutine[Any, Any, T], source: str) -> T:
         raise
 
 
-def _prepare(target: Any, options: dict[str, Any]) -> tuple[str, Coroutine[Any, Any, Any]]:
+def _prepare(target: Any, options: dict[str, Any], **internal: bool) -> tuple[str, Coroutine[Any, Any, Any]]:
     is_call = isinstance(target, Call)
     known = ProgramOptions.__annotations__ if is_call else (*AgentOptions.__annotations__, "prompt", "output")
     if unknown := [name for name in options if name not in known]:
@@ -175,7 +187,7 @@ def _prepare(target: Any, options: dict[str, Any]) -> tuple[str, Coroutine[Any, 
         raise InvalidProgram(f"Expected an agent's name or a call such as `review(pr=1)`, not {target!r}.")
     if "prompt" not in options:
         raise InvalidProgram('An agent needs a prompt: `run("name", prompt="...")`.')
-    agent = _Agent(target, **options)
+    agent = _Agent(target, **options, **internal)
     return agent.step, agent.run()
 
 

@@ -1,14 +1,15 @@
 """`repl()`: cells of model-written code, in a guest of their own."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from onyx_vm.api.functions import call, name_of
 from onyx_vm.api.values import jsonable
-from onyx_vm.errors import OrchestrationError
+from onyx_vm.errors import InvalidProgram, OrchestrationError
 from onyx_vm.guest.callbacks import answering
-from onyx_vm.guest.loop import BRANCH, LOOP
+from onyx_vm.guest.loop import BRANCH, LOOP, SCOPE
 from onyx_vm.guest.requests import at_step, effect, new_step, request
 from onyx_vm.protocol import CloseRepl, OpenRepl, RunCell
 
@@ -25,34 +26,60 @@ class CellOutput(str):
 class Repl:
     def __init__(self, variables: Mapping[str, Any], functions: Lent, cleanup: AsyncExitStack) -> None:
         named = functions if isinstance(functions, Mapping) else {name_of(each): each for each in functions}
+        for name in (*variables, *named):
+            if not str(name).isidentifier():
+                raise InvalidProgram(f"A cell cannot refer to {name!r}. Use a name that Python allows.")
         self._functions = named
         self._opening = OpenRepl(jsonable(dict(variables)), list(named))
         self._cleanup = cleanup
+        self._owner = SCOPE.get()
+        self._one_at_a_time = asyncio.Lock()
         self._step = ""
-        self._lost = False
+        """Of the guest that is ready for cells, if there is one."""
+        self._cells = 0
+        self._ended = False
 
     @effect
     async def run(self, code: str) -> CellOutput:
         """Run one cell. Its mistakes are in what comes back, and are never raised."""
-        if self._lost:
-            self._lost = False
-            await self._open()
-        result = (await request(new_step("cell"), RunCell(self._step, code), changes=True)).value
-        self._lost = result.get("lost", False)
+        if self._ended:
+            raise InvalidProgram("This REPL has ended. Run cells inside its `async with` block.")
+        if not isinstance(code, str):
+            raise InvalidProgram(f"A cell is text, not {type(code).__name__}.")
+        guest = await self._open()
+        self._cells += 1
+        body = RunCell(guest, code.encode(errors="replace").decode(), self._cells)
+        result = (await request(new_step("cell"), body, changes=True)).value
+        if result.get("lost") and self._step == guest:
+            self._step = ""
         output = CellOutput(result["text"])
         output.error = result["error"]
         return output
 
-    async def _open(self) -> None:
-        self._step = new_step("repl")
-        await self._cleanup.enter_async_context(answering(self._step, self._answer))
-        self._cleanup.callback(LOOP.send, self._step, CloseRepl())
-        await request(self._step, self._opening)
+    async def _open(self) -> str:
+        async with self._one_at_a_time:
+            if not self._step:
+                # Under its owner, also when an agent's tool call is what finds the last one gone.
+                step = self._owner.new_step("repl")
+                await self._cleanup.enter_async_context(answering(step, self._answer))
+                self._cleanup.callback(LOOP.send, step, CloseRepl())
+                await request(step, self._opening)
+                self._step = step
+            return self._step
 
     async def _finish(self) -> None:
+        if not self._step:
+            return
         step = new_step("cell")
-        if not self._lost and (failures := (await request(step, RunCell(self._step, None))).value["text"]):
+        failures = (await request(step, RunCell(self._step, None))).value["text"]
+        self._step = ""
+        if failures:
             raise at_step(OrchestrationError(f"Something that a cell started failed.\n{failures}"), step)
+
+    async def _abandon(self) -> None:
+        """Cancel what the cells started, so that its `finally` blocks run before the guest is ended."""
+        if self._step:
+            await request(new_step("cell"), RunCell(self._step, None, wait=False))
 
     async def _answer(self, name: str, arguments: Any) -> Any:
         args, kwargs = arguments
@@ -66,6 +93,12 @@ async def repl(variables: Mapping[str, Any] | None = None, functions: Lent = ())
     async with AsyncExitStack() as cleanup:
         session = Repl(variables or {}, functions, cleanup)
         await session._open()
-        yield session
-        BRANCH.get().source = source
-        await session._finish()
+        try:
+            yield session
+            BRANCH.get().source = source
+            await session._finish()
+        except BaseException:
+            await session._abandon()
+            raise
+        finally:
+            session._ended = True

@@ -46,7 +46,7 @@ def main() -> int:
         return 0
     if name not in COMMANDS:
         return _usage(name)
-    if name in ("run", "resume", "retry"):
+    if name in ("run", "resume", "retry", "chat", "repl"):
         from onyx_vm.host.process import start_early
 
         start_early()

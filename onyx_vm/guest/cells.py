@@ -11,8 +11,9 @@ import msgspec
 
 import onyx_vm
 from onyx_vm.api.values import jsonable
+from onyx_vm.errors import InvalidProgram
 from onyx_vm.guest import modules
-from onyx_vm.guest.callbacks import LISTENERS, Listener
+from onyx_vm.guest.callbacks import LISTENERS, RUNNING, Listener
 from onyx_vm.guest.facades import CAPTURE, facade
 from onyx_vm.guest.failures import describe
 from onyx_vm.guest.loop import BRANCH, LOOP, SCOPE, Branch, Scope
@@ -21,6 +22,38 @@ from onyx_vm.guest.scopes import SCOPES, wind_down
 from onyx_vm.protocol import Invoke, Load, Module
 
 MAX_OUTPUT = 1_000_000
+MAX_FAILURES = 10
+_DEADLOCK = "Deadlock: the cell waits for something that nothing can bring about."
+
+
+class _Output(StringIO):
+    """Keeps the start and the end of what a cell prints."""
+
+    left_out = 0
+
+    def write(self, text: str) -> int:
+        super().write(text)
+        if self.tell() > 2 * MAX_OUTPUT:
+            self._shorten()
+        return len(text)
+
+    def _shorten(self) -> None:
+        if self.tell() > MAX_OUTPUT:
+            self.left_out += self.tell() - MAX_OUTPUT
+            self.seek(self.tell() - MAX_OUTPUT // 2)
+            end = self.read()
+            self.seek(self.truncate(MAX_OUTPUT // 2))
+            super().write(end)
+
+    def finish(self) -> str:
+        self._shorten()
+        text, half = self.getvalue(), MAX_OUTPUT // 2
+        self.close()
+        return (
+            f"{text[:half]}\n[{self.left_out:,} characters left out]\n{text[half:]}"
+            if self.left_out
+            else text
+        )
 
 
 def open_repl(step: str, load: Load) -> None:
@@ -36,13 +69,12 @@ def open_repl(step: str, load: Load) -> None:
         BRANCH.get().absorb(seen)
         try:
             if name == "close":
-                return await _close(scope)
+                return await _close(scope, wait=arguments)
             return await _run(msgspec.convert(arguments, list[Module]), names, scope)
         finally:
             seen.absorb(BRANCH.get())
 
     LISTENERS[step] = Listener(answer, scope, copy_context(), isolated=False)
-    LOOP.listeners += 1
 
 
 def _lent(name: str) -> Any:
@@ -54,9 +86,16 @@ def _lent(name: str) -> Any:
     return call
 
 
-async def _close(scope: Scope) -> dict[str, str | None]:
+def break_deadlock() -> None:
+    """Called when no request is open, so that no event can come for a cell that still waits."""
+    for task in list(RUNNING.values()):
+        task.cancel(_DEADLOCK)
+    LOOP.run_ready()
+
+
+async def _close(scope: Scope, wait: bool) -> dict[str, str | None]:
     """Wait for what the cells spawned, and end the rest."""
-    while scope.spawned:
+    while wait and scope.spawned:
         scope.task_ended.clear()
         await scope.task_ended.wait()
     # The task that runs this must not cancel itself.
@@ -69,7 +108,7 @@ async def _close(scope: Scope) -> dict[str, str | None]:
 async def _run(sources: list[Module], names: dict[str, Any], scope: Scope) -> dict[str, str | None]:
     modules.register(sources)
     file, error_type = sources[0].file, None
-    CAPTURE.set(output := StringIO())
+    CAPTURE.set(output := _Output())
     SCOPE.set(scope)
     try:
         tree = modules.parse(file)
@@ -81,14 +120,12 @@ async def _run(sources: list[Module], names: dict[str, Any], scope: Scope) -> di
                 names["_"] = value
                 print(repr(value), file=output)
     except BaseException as error:
+        if isinstance(error, asyncio.CancelledError) and error.args == (_DEADLOCK,):
+            error = InvalidProgram(_DEADLOCK).with_traceback(error.__traceback__)
         failure = describe(error)
         error_type = failure.type
         print(failure.traceback, file=output)
-    text = _background_failures(scope) + output.getvalue()
-    output.close()
-    if len(text) > MAX_OUTPUT:
-        half = MAX_OUTPUT // 2
-        text = f"{text[:half]}\n[{len(text) - MAX_OUTPUT:,} characters left out]\n{text[-half:]}"
+    text = _background_failures(scope) + output.finish()
     return {"text": text.encode(errors="replace").decode(), "error": error_type}
 
 
@@ -100,4 +137,6 @@ async def _evaluate(code: Any, names: dict[str, Any]) -> Any:
 def _background_failures(scope: Scope) -> str:
     errors = [task.exception() for task in scope.failed if task.unseen_failure]
     scope.failed.clear()
-    return "".join(f"In the background:\n{describe(error).traceback}\n" for error in errors if error)
+    shown = [f"In the background:\n{describe(error).traceback}\n" for error in errors[:MAX_FAILURES] if error]
+    more = len(errors) - MAX_FAILURES
+    return "".join(shown) + f"{more:,} more failed in the background.\n" * (more > 0)

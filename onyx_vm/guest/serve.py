@@ -56,8 +56,11 @@ class Guest:
             self.obey(event.step, body)
         if LOOP.ready:
             LOOP.run_ready()
-        if not LOOP.pending and not LOOP.listeners and self.top and not self.top.done():
-            self.report_deadlock()
+        if not LOOP.pending and not LOOP.listeners:
+            if self.top is None:
+                cells.break_deadlock()
+            elif not self.top.done():
+                self.report_deadlock()
 
     def obey(self, step: str, body: protocol.Body) -> None:
         match body:

@@ -14,7 +14,7 @@ from harness.agent import Agent
 from harness.confinement.workspace import Workspace
 from harness.errors import AgentStopped, ConfigError, ProviderError, ToolError
 from harness.events import Done, Retry, TextDelta
-from harness.messages import Assistant, Entry, ToolResult, User
+from harness.messages import Assistant, Entry, Summary, ToolResult, User, storable
 from harness.output import Output
 from harness.providers.base import Conversation, Model
 from harness.session import repair
@@ -126,6 +126,8 @@ class AgentRun:
         budget = Budget(step.name, self.body.budget, run.scope_of(step.name).budget, agent=True)
         budget.spent = run.spent_before.pop(step.name, budget.spent)
         self.meter = StepMeter(run, step, budget, self._while_paused)
+        main = run.surroundings.main_agent
+        self._main = main if main and main.step == (self.body.thread or step.name) else None
         self._has_slot = False
         self._calls = (0, 0)
 
@@ -187,14 +189,22 @@ class AgentRun:
         )
         result: Any = "It ended without a result."
         try:
-            result = await self._drive(agent, prompt, steps)
+            result = await (self._compact(agent) if body.compact else self._drive(agent, prompt, steps))
             return result
         finally:
+            # Steering that came too late for this agent is there for its follow-up.
+            while agent.inbox:
+                self.append(User(storable(agent.inbox.popleft()), kind="steering"))
             run.agents.keep(step, self.entries)
-            if file and not run.stopping:
+            if file and not run.stopping and not body.compact:
                 from harness.memory.tool import log_work
 
                 await asyncio.to_thread(log_work, workspace, file.name, body.prompt, str(result))
+
+    async def _compact(self, agent: Agent) -> str:
+        written = [entry for entry in entries_of(self.step.rows or []) if isinstance(entry, Summary)]
+        summary = written[-1] if written else await agent.compact()
+        return summary.text if summary else ""
 
     async def _drive(self, agent: Agent, prompt: User | None, steps: int) -> Any:
         run, step, on_text = self.run, self.step, self.run.surroundings.on_text
@@ -230,8 +240,9 @@ class AgentRun:
 
     async def _tools(self, workspace: Workspace, file: AgentFile | None) -> list[Tool]:
         body, names = self.body, self.body.tools
-        if names is None and file and file.tools is not None:
-            names = [name for name in file.tools if await self._is_available(workspace, name)]
+        if file and file.tools is not None and (names is None or "*" in names):
+            usual = [name for name in file.tools if await self._is_available(workspace, name)]
+            names = usual + [name for name in names or () if name != "*"]
         memory = (file is not None and names != []) if body.memory is None else body.memory
         tools = await self.run.toolbox.select(
             workspace,
@@ -242,6 +253,8 @@ class AgentRun:
             memory=memory,
         )
         own = {function.name: self._program_tool(function) for function in body.functions}
+        if self._main:
+            own |= {tool.name: tool for tool in self._main.tools(workspace)}
         return [tool for tool in tools if tool.name not in own] + list(own.values())
 
     async def _is_available(self, workspace: Workspace, name: str) -> bool:
@@ -259,7 +272,7 @@ class AgentRun:
         else:
             own = (_SYSTEM.format(cwd=workspace.cwd) + _READ_ONLY * (self.body.type == "read")) * bool(tools)
         added = self.run.toolbox.instructions(workspace, tools, agent=file.name if file else None)
-        return "\n\n".join(filter(None, (own, added)))
+        return "\n\n".join(filter(None, (own, added, self._main and self._main.instructions(workspace))))
 
     def _record_start(self, model: Model, system: str, tools: list[Tool], file: AgentFile | None) -> None:
         run, setups = self.run, self.run.agents.setups
@@ -312,6 +325,8 @@ class AgentRun:
         await self._take_slot()
 
     async def _take_slot(self) -> None:
+        if self._main:
+            return
         slots = self.run.agents.slots
         if slots.locked():
             self.run.record(self.step, Waiting("slot"))

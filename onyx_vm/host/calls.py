@@ -24,6 +24,9 @@ class Calls:
         reply = self._replies.setdefault(owner, {})[name] = asyncio.get_running_loop().create_future()
         return reply
 
+    def was_sent(self, owner: Step, name: str) -> bool:
+        return name in self._replies.get(owner.name, {})
+
     def send(self, owner: Step, name: str, call: Callback) -> asyncio.Future[tuple[Reply, str]]:
         if reply := self._replies.get(owner.name, {}).get(name):
             return reply

@@ -34,6 +34,9 @@ async def resume(run: Run, rows: list[Row]) -> None:
         if tape.events:
             run.prefixes |= {prefix} - {""}
             unrecorded[prefix] = await _replay(run, prefix, tape, after)
+            if prefix and prefix not in run.machines:
+                history.closed.add(prefix)
+                del unrecorded[prefix]
         if run.stopping:
             return
     _restore_steps(run, history, after)
@@ -85,13 +88,13 @@ async def _replay(run: Run, prefix: str, tape: Tape, after: dict[str, str]) -> l
             # A note only informs, and may hold what differs harmlessly, such as an address in a repr.
             same = row.kind in protocol.NOTES or row.data == bytes(request.data)
             if not same or row.step != request.step or row.kind != request.kind:
-                _diverged(run, row, request)
+                _diverged(run, prefix, row, request)
                 return []
         after.update((request.step, request.after) for request in made if request.after)
         checked += len(recorded)
         del made[: len(recorded)]
     if checked < len(tape.requests) and prefix in run.machines:
-        _diverged(run, tape.requests[checked], None)
+        _diverged(run, prefix, tape.requests[checked], None)
     machine.on_requests = take
     return made
 
@@ -102,7 +105,12 @@ async def _idle(run: Run) -> None:
     await asyncio.wait([idle, run.ended], return_when=asyncio.FIRST_COMPLETED)
 
 
-def _diverged(run: Run, row: Row, request: Request | None) -> None:
+def _diverged(run: Run, prefix: str, row: Row, request: Request | None) -> None:
+    if prefix:
+        # A cell that the CPU limit stopped, for one, leaves other variables behind each time.
+        why = "Its cells did something else when the run was resumed."
+        return repls.lost(run, prefix, Failure.at("ReplayMismatch", why, row.source))
+
     def shown(each: Row | Request) -> str:
         return (
             f"{each.step} at {each.source}: {each.kind} {bytes(each.data)[:SHOWN].decode(errors='replace')}"
@@ -114,7 +122,7 @@ def _diverged(run: Run, row: Row, request: Request | None) -> None:
         f"  now:      {shown(request) if request else 'nothing'}\n"
         f"`onyx retry {run.id}` starts it again, and keeps the finished work that is still valid."
     )
-    run.stop("failed", Failure.at("ReplayMismatch", message, (request or row).source))
+    return run.stop("failed", Failure.at("ReplayMismatch", message, (request or row).source))
 
 
 def _restore_steps(run: Run, history: History, after: dict[str, str]) -> None:

@@ -5,20 +5,40 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from harness.config import onyx_home
+from harness.confinement.workspace import Workspace
+from harness.errors import ToolError
 from onyx_vm import protocol
 from onyx_vm.errors import InvalidProgram, ToolFailed
 from onyx_vm.host.history import repl_prefix
 from onyx_vm.host.step import Step, StepError
-from onyx_vm.protocol import Callback, Failure, Reply
+from onyx_vm.protocol import Callback, Failure, Module, Reply
 from onyx_vm.records import ReplLost
 from onyx_vm.source.libraries import LIBRARIES
-from onyx_vm.source.loader import Sources
+from onyx_vm.source.loader import SHIPPED, Problem, Sources
 from onyx_vm.steps import label, lineage, parent_of
 
 if TYPE_CHECKING:
     from onyx_vm.host.run import Run
 
 _LOST = "The REPL was ended, and its variables are gone. The next cell starts in a new one."
+
+
+class ConfinedSources(Sources):
+    """For code that a model wrote: a link must not let it import a file that it could not read."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__(workspace.root)
+        self._policy = workspace
+
+    def add(self, path: Path, cell: str | None = None) -> Module:
+        if cell is None and path.parent not in (onyx_home() / "programs", SHIPPED):
+            try:
+                self._policy.resolve(str(path))
+            except ToolError as error:
+                self.problems.append(Problem(path.name, None, str(error)))
+                return Module(path.name, str(path), "", {})
+        return super().add(path, cell)
 
 
 def call_name(step: str, body: Any) -> str | None:
@@ -54,23 +74,21 @@ async def run_cell(run: Run, step: Step) -> dict[str, Any]:
     body: protocol.RunCell = step.body
     machine = run.machines.get(repl_prefix(body.repl))
     if machine is None:
-        return {
-            "text": f"InvalidProgram: {_LOST}" * (body.code is not None),
-            "error": "InvalidProgram",
-            "lost": True,
-        }
-    call = Callback("close")
-    if body.code is not None:
-        number = step.name.rpartition("/")[2].partition("#")[2] or "1"
-        sources = Sources(Path(run.launch.workspace))
-        sources.add(sources.workspace / f"cell-{number}", body.code)
+        text = f"InvalidProgram: This cell did not finish. {_LOST}\n" * (body.code is not None)
+        return {"text": text, "error": "InvalidProgram", "lost": True}
+    name = call_name(step.name, body) or ""
+    call = Callback("close", body.wait)
+    # One that was under way before a resume goes on, whatever became of the files that it imported.
+    if body.code is not None and not run.calls.was_sent(step, name):
+        sources = ConfinedSources(run.workspace)
+        sources.add(sources.workspace / f"cell-{body.number}", body.code)
         if sources.problems:
             text = "".join(f"InvalidProgram: {problem}\n" for problem in sources.problems)
             return {"text": text, "error": "InvalidProgram"}
         call = Callback("run", list(sources.modules.values()))
         machine.files.update(module.file for module in sources.modules.values())
     call.live = bool(step.after)
-    reply = await run.calls.make(step, call_name(step.name, body) or "", call, interrupt=True)
+    reply = await run.calls.make(step, name, call, interrupt=True)
     value: dict[str, Any] = reply.value or {"text": reply.error, "error": "Cancelled"}
     return value
 
@@ -89,6 +107,8 @@ def close(run: Run, prefix: str) -> None:
     for each in [each for each in run.machines if prefix in lineage(each)]:
         run.machines.pop(each).close()
         run.loaded.pop(each, None)
+    for name in [name for name in run.scopes if prefix in lineage(name)]:
+        del run.scopes[name]
     for step in [step for name, step in run.steps.items() if prefix in lineage(name)]:
         run.cancel(step)
     run.note_movement()
@@ -99,5 +119,5 @@ def lost(run: Run, prefix: str, failure: Failure | None) -> None:
     place = f"{failure.file}:{failure.line}: " if failure and failure.file else ""
     run.journal.append(parent_of(prefix), "", ReplLost())
     close(run, prefix)
-    text = f"InvalidProgram: {place}{why} {_LOST}"
+    text = f"InvalidProgram: {place}{why} {_LOST}\n"
     run.calls.fail_under(prefix, Reply({"text": text, "error": "InvalidProgram", "lost": True}))

@@ -7,7 +7,9 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
+from harness.confinement.workspace import Workspace
 from harness.providers.catalog import Models
+from harness.tools.base import Tool
 from onyx_vm.store.journal import Row
 
 LONGEST_NAP = 5.0
@@ -31,6 +33,17 @@ class Clock:
 
 
 @dataclass
+class MainAgent:
+    """An agent that a person is talking to. It never waits for a slot, or it could not stop the others."""
+
+    step: str
+    """Its first step. Its follow-ups are the same agent."""
+    instructions: Callable[[Workspace], str]
+    """Added to its system prompt, for each turn."""
+    tools: Callable[[Workspace], list[Tool]]
+
+
+@dataclass
 class Surroundings:
     observers: list[Callable[[Row], None]] = field(default_factory=list)
     """Each gets every journal row as it is added. None may raise."""
@@ -44,6 +57,7 @@ class Surroundings:
     """Asks a person for permissions, given as flags. Without it they are refused."""
     waits_for_answers: bool = False
     """Stay alive for `onyx answer`, where the run would otherwise suspend."""
+    main_agent: MainAgent | None = None
     clock: Clock = field(default_factory=Clock)
     models: Models | None = None
     """In place of those of the configuration."""
