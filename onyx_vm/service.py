@@ -91,7 +91,7 @@ class Onyx:
             model,
             _limit(self.config.budget if budget is None else budget),
             max_agents or self.config.max_agents,
-            self._granted(self.config.section("permissions", Permissions), permissions),
+            self._real(self.config.section("permissions", Permissions).union(permissions)),
         )
 
     async def run(self, program: str | Path, input: Mapping[str, Any] | None = None, **terms: Any) -> Outcome:
@@ -264,15 +264,16 @@ class Onyx:
     def _amended(self, launch: Launch, budget: Budget, permissions: Permissions) -> Launch:
         limit = launch.budget if budget is None else _limit(budget)
         return msgspec.structs.replace(
-            launch, budget=limit, permissions=self._granted(launch.permissions, permissions)
+            launch, budget=limit, permissions=launch.permissions.union(self._real(permissions))
         )
 
-    def _granted(self, first: Permissions, second: Permissions) -> Permissions:
-        both = first.union(second)
+    def _real(self, permissions: Permissions) -> Permissions:
+        """Resolved once, when given: a link put there later must not widen what a resume may touch."""
         read, write = (
-            tuple(real_path(path, self.workspace) for path in paths) for paths in (both.read, both.write)
+            tuple(real_path(path, self.workspace) for path in paths)
+            for paths in (permissions.read, permissions.write)
         )
-        return msgspec.structs.replace(both, read=read, write=write)
+        return msgspec.structs.replace(permissions, read=read, write=write)
 
 
 def _sources(launch: Launch) -> Sources:

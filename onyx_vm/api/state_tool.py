@@ -6,8 +6,10 @@ from typing import Any
 import jsonpatch
 import jsonpointer
 import msgspec
+from pydantic import ValidationError
 
 from onyx_vm.api.state import Grant, State
+from onyx_vm.api.values import faults
 from onyx_vm.errors import InvalidProgram, StateError
 from onyx_vm.guest.callbacks import Rejected
 from onyx_vm.patches import same
@@ -105,7 +107,29 @@ class StateTool:
                     f"Nothing was changed: another writer changed {path or 'the value'} since you read it. "
                     f"It is now: {self._show(state, value)}"
                 )
-        return patched
+        return _validated(state, patched)
+
+
+def _validated(state: State[Any], data: Any) -> Any:
+    try:
+        value = state.shape.load(data)
+    except ValidationError as error:
+        raise Rejected(f"Nothing was changed: {faults(error)}.") from None
+    # A model drops a field that it does not know, and the agent would believe that it was stored.
+    if lost := _dropped(data, msgspec.json.decode(state.shape.dump(value))):
+        raise Rejected(f"Nothing was changed: the schema has no field {lost!r}.")
+    return value
+
+
+def _dropped(given: Any, kept: Any) -> str | None:
+    if given == kept:
+        return None
+    if isinstance(given, dict) and isinstance(kept, dict):
+        found = (_dropped(item, kept[key]) if key in kept else key for key, item in given.items())
+        return next(filter(None, found), None)
+    if isinstance(given, list) and isinstance(kept, list):
+        return next(filter(None, map(_dropped, given, kept)), None)
+    return None
 
 
 def _overwritten(patch: list[dict[str, Any]]) -> list[str]:

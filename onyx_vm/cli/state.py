@@ -129,6 +129,4 @@ def _write(namespace: Namespace, value: Any, action: str) -> None:
             written = namespace.write(version, patch, "", getpass.getuser(), f"onyx state {action}")
     namespace.tidy(version + 1, patch)
     namespace.store.sync()
-    say(
-        f"{namespace.name} is at version {version + 1}. To undo: onyx state restore {namespace.name} {version}"
-    )
+    say(f"Done. To undo: onyx state restore {namespace.name} {version}")

@@ -42,27 +42,28 @@ def new_step(label: str) -> str:
 
 async def request(step: str, body: Body, *, changes: bool = False) -> Result:
     """Wait for the host's answer, and raise its error. `changes` says it can change workspace or state."""
+    branch = BRANCH.get()
+    answered: Future[Result] = Future(loop=LOOP)
+
+    def on_result(result: Result) -> None:
+        if result.live and changes:
+            branch.after = branch.after or step
+        if not answered.done():
+            answered.set_result(result)
+
     LOOP.send(step, body)
+    LOOP.pending[step] = on_result
     try:
-        result = await _answer(step)
+        result = await answered
     except asyncio.CancelledError:
         if step in LOOP.pending:
             # The effect must be over before the cancellation leaves this call.
             LOOP.send(step, Cancel())
-            await _answer(step)
+            await (answered := Future(loop=LOOP))
         raise
-    if result.live and changes:
-        branch = BRANCH.get()
-        branch.after = branch.after or step
     if result.error:
         raise _exception(result.error, step)
     return result
-
-
-def _answer(step: str) -> Future[Result]:
-    future: Future[Result] = Future(loop=LOOP)
-    LOOP.pending[step] = lambda result: None if future.done() else future.set_result(result)
-    return future
 
 
 def _exception(failure: Failure, step: str) -> Exception:

@@ -1,15 +1,13 @@
 """The work of the run that a retry starts from."""
 
+import contextlib
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any
-
-import msgspec
 
 from onyx_vm import protocol
-from onyx_vm.protocol import Failure, Load, Result, encode
+from onyx_vm.protocol import Body, Failure, Load, Result, encode
 from onyx_vm.records import Began, ModelCall, ModelRequest, Recipe, Reused, Signal, StateWrite
 from onyx_vm.steps import lineage, parent_of
 from onyx_vm.store import Database
@@ -27,12 +25,11 @@ _INCIDENTAL = {
 _NO_ANSWER = ("Cancelled", "BudgetExceeded", "CommandInterrupted", "InvalidProgram")
 
 
-def question(kind: str, data: bytes) -> tuple[str, bytes]:
-    if incidental := _INCIDENTAL.get(kind):
-        data = encode(
-            {key: value for key, value in msgspec.json.decode(data).items() if key not in incidental}
-        )
-    return kind, data
+def question(body: Body) -> tuple[str, bytes]:
+    incidental = _INCIDENTAL.get(body.kind, ())
+    return body.kind, encode(
+        [getattr(body, name) for name in body.__struct_fields__ if name not in incidental]
+    )
 
 
 @dataclass
@@ -76,7 +73,10 @@ class Earlier:
         self._judge(set(redo))
         self._by_question: defaultdict[tuple[str, bytes], deque[Work]] = defaultdict(deque)
         for work in self.work.values():
-            self._by_question[question(work.request.kind, work.request.data)].append(work)
+            # One with a wrong argument was never carried out.
+            with contextlib.suppress(ValueError):
+                body = work.request.read(protocol.REQUESTS[work.request.kind])
+                self._by_question[question(body)].append(work)
         self.taken: set[str] = set()
 
     def _take(self, row: Row) -> None:
@@ -109,9 +109,9 @@ class Earlier:
             elif error and work.result.seq > going_down:
                 work.unusable = "it failed as the run did"
 
-    def take(self, kind: str, body: Any, after_seq: int) -> Work | None:
+    def take(self, body: Body, after_seq: int) -> Work | None:
         """The same question, asked next after `after_seq` if it was asked more than once."""
-        same = self._by_question.get(question(kind, encode(body)))
+        same = self._by_question.get(question(body))
         while same and same[0].request.step in self.taken:
             same.popleft()
         if not same:

@@ -74,7 +74,7 @@ class Reuse:
         if any(row.kind != "steer" for row in step.rows or ()):
             step.live = not isinstance(body, _STRUCTURE)
             return self._run.perform(step)
-        work = None if step.after else earlier.take(body.kind, body, self._position)
+        work = None if step.after else earlier.take(body, self._position)
         why = self._objection(step, work)
         if work and work.result and not why:
             step.at = work.result.read(Result).at or work.result.time

@@ -207,7 +207,7 @@ def test_agent_files_of_both_kinds(project, server, home):
     server.configure(home, '[roles]\nfast = "test/small"', models=("model", "small"))
     project.write(".onyx/agents/critic.md", "---\ndescription: Finds faults\ntools: [grep]\n---\nBe harsh.")
     path = project.write(".claude/agents/x.md", "")
-    text = "---\nname: scout\ndescription: Use when: lost\ntools: Read, WebFetch, TodoWrite\nmodel: haiku\n---\nLook."
+    text = "---\nname: scout\ndescription: a: b\ntools: Read, WebFetch, TodoWrite\nmodel: haiku\n---\nLook."
     path.write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
     done = project.run("""
         @program

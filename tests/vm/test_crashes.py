@@ -1,0 +1,84 @@
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from onyx_vm.service import Onyx
+from onyx_vm.store.sqlite import Sqlite
+from support.crashes import crash_and_resume
+from support.server import call
+
+FIXTURES = Path(__file__).parent / "stores"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_kills_at_random_moments_repeat_no_effect(project, server, seed):
+    assert crash_and_resume(project, server, seed, kills=8) >= 3
+
+
+@pytest.mark.anyio
+async def test_after_a_power_cut_nothing_that_showed_outside_is_missing(project, server, home, monkeypatch):
+    """The disk is what the store's files held at the last sync. Each effect looks at that disk."""
+    disk, real_sync = project.path / "disk.db", Sqlite.sync
+
+    def sync(store):
+        with (
+            closing(sqlite3.connect(home / "onyx.db")) as source,
+            closing(sqlite3.connect(":memory:")) as copy,
+        ):
+            source.backup(copy)
+            lines = copy.execute("SELECT kind || ' ' || step || char(10) FROM journal").fetchall()
+        real_sync(store)
+        disk.with_suffix(".new").write_text("".join(line for (line,) in lines))
+        disk.with_suffix(".new").replace(disk)
+
+    def script(seen):
+        on_disk.append(disk.read_text().count(f"model_request main/{seen.prompt}\n") - seen.turn)
+        look = f"grep -c 'message main/{seen.prompt}$' disk.db"
+        return call("shell", command=look) if seen.turn == 0 else seen.last
+
+    monkeypatch.setattr(Sqlite, "sync", sync)
+    server.script, on_disk = script, []
+    project.write(
+        "main",
+        """
+        @program
+        async def main() -> list:
+            await state("n", int).set(1)
+            agents = await asyncio.gather(*(run(f"a{n}", prompt=f"a{n}") for n in range(8)))
+            await checkpoint()
+            return [agents, (await sh("cat disk.db")).stdout]
+        """,
+    )
+    with Onyx(project.path) as onyx:
+        agents, seen_by_command = (await onyx.run("main")).result
+    assert on_disk == [1] * 16
+    assert all(text.split()[0] == "2" for text in agents), agents
+    assert all(
+        row in seen_by_command for row in ("state_write", "checkpoint", "result main/a7", "began main/sh")
+    )
+    assert disk.read_text().endswith("run_end main\n")
+
+
+@pytest.mark.parametrize("dump", sorted(FIXTURES.glob("*.sql")), ids=lambda path: path.stem)
+def test_a_store_of_each_released_format_opens_whole(project, server, home, dump):
+    """Each holds a finished run, a failed one, a suspended one, and state. Its paths start with /project."""
+    with closing(sqlite3.connect(home / "onyx.db")) as store, store:
+        store.executescript(f"PRAGMA journal_mode = WAL; {dump.read_text()}")
+        moved = str(project.path)
+        store.execute("UPDATE namespaces SET scope = ? WHERE scope = '/project'", [moved])
+        store.execute(
+            "UPDATE runs SET project = ?1, launch = CAST(replace(CAST(launch AS TEXT), '/project', ?1) AS BLOB)",
+            [moved],
+        )
+    shutil.copy(dump.with_suffix(".program.py"), project.path / "main.program.py")
+    runs = {run["run"]: run["status"] for run in project.onyx("runs", "--json").json}
+    assert runs == {"finished": "completed", "broken": "failed", "waiting": "suspended"}
+    assert project.onyx("state", "get", "board").json == {"notes": ["finish", "fail", "ask"]}
+    assert "main/worker" in project.onyx("trace", "broken", "--json").out
+    project.onyx("answer", "waiting", "yes")
+    assert project.onyx("resume", "waiting", "--json").result == "ok hello yes"
+    assert project.onyx("retry", "finished", "--json").result == "ok hello"
+    assert server.count == 0
