@@ -76,6 +76,13 @@ class Models:
             return path_of(vendor).exists()
         return vendor.name in self._settings.providers
 
+    async def validate_auth(self, vendor: Vendor) -> None:
+        """Raises unless the provider answers and takes its key. It needs no model, and costs nothing."""
+        server = self._server(vendor)
+        from harness.providers.remote import RemoteProvider
+
+        await RemoteProvider(server, vendor.default_model or "").validate_auth()
+
     def key_variables(self) -> set[str]:
         vendors = (*VENDORS.values(), *self.vendors.values())
         return {vendor.api_key_env for vendor in vendors if vendor.api_key_env}

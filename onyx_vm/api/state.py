@@ -53,6 +53,10 @@ class Replica:
             pass
 
 
+def _members(value: object) -> list[object]:
+    return list(value.values() if isinstance(value, dict) else value if isinstance(value, list) else ())
+
+
 _replicas: dict[tuple[StateScope, str], Replica] = {}
 
 
@@ -89,19 +93,22 @@ class State(Generic[T]):
         await self.change(lambda _: value, blind=True)
 
     @effect
-    async def update(self, function: Callable[[T], T | None]) -> T:
+    async def update(self, function: Callable[[T], object]) -> T:
         """Change the value atomically. `function` edits its argument or returns a new value; it may rerun."""
 
         def edit(value: T) -> T:
             before = self.shape.dump(value)
+            members = _members(value)
             returned = function(value)
             if inspect.isawaitable(returned):
                 raise InvalidProgram("update() takes a plain function. Await what you need before it.")
             if returned is None or returned is value:
                 return value
             # `lambda b: b.items.pop()` edits its argument, and what it returns is no new value.
+            if any(returned is member for member in (*members, *_members(value))):
+                return value
             is_new_value = isinstance(returned, type(value)) or self.shape.dump(value) == before
-            return returned if is_new_value else value
+            return cast(T, returned) if is_new_value else value
 
         return await self.change(edit)
 

@@ -80,6 +80,9 @@ def _build(name: str) -> ModuleType:
         return value
 
     vars(module).update(curated or {}, __getattr__=lookup)
+    if name == "typing":
+        # Before Python 3.12, pydantic refuses the standard one.
+        vars(module).update(_only("typing_extensions", "TypedDict"))
     return module
 
 

@@ -31,13 +31,18 @@ def _summary(name: str, path: Path) -> tuple[str, str]:
         tree = ast.parse(read_source(path))
     except (SyntaxError, OSError, ValueError, RecursionError, MemoryError):
         return "(it cannot be read: `onyx check` says why)", ""
+    entry = entry_in(tree, name)
+    if entry is None:
+        return "(it has no @program)", ""
+    return ast.get_docstring(entry) or ast.get_docstring(tree) or "", ast.unparse(entry.args)
+
+
+def entry_in(tree: ast.Module, name: str) -> ast.AsyncFunctionDef | None:
+    """The program named like its file, or else the first."""
     programs = {
         node.name: node
         for node in tree.body
         if isinstance(node, ast.AsyncFunctionDef)
         and any(ast.unparse(each).partition("(")[0].endswith("program") for each in node.decorator_list)
     }
-    entry = programs.get(name) or next(iter(programs.values()), None)
-    if entry is None:
-        return "(it has no @program)", ""
-    return ast.get_docstring(entry) or ast.get_docstring(tree) or "", ast.unparse(entry.args)
+    return programs.get(name) or next(iter(programs.values()), None)

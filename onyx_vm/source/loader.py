@@ -4,7 +4,7 @@ import ast
 import difflib
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from importlib.util import decode_source
 from pathlib import Path
@@ -67,12 +67,12 @@ def locate(target: str, workspace: Path) -> tuple[Path, str | None]:
     known = visible_programs(workspace)
     if "/" not in file and program_name(file) in known:
         return known[program_name(file)], name or None
-    message = f"There is no program {file!r}.{_did_you_mean(program_name(file), known)}"
+    message = f"There is no program {file!r}.{did_you_mean(program_name(file), known)}"
     raise SourceError(Problem(file, None, f"{message} `onyx programs` lists those that can be run."))
 
 
-def _did_you_mean(name: str, known: object) -> str:
-    near = difflib.get_close_matches(name, list(known), 1)  # type: ignore[call-overload]
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    near = difflib.get_close_matches(name, list(known), 1)
     return f" Did you mean {near[0]!r}?" if near else ""
 
 
@@ -137,7 +137,7 @@ class Sources:
             self.libraries.add(name)
             return None
         if package == "onyx_vm":
-            unknown = f"onyx_vm has no {member!r}.{_did_you_mean(member, onyx_vm.__all__)}"
+            unknown = f"onyx_vm has no {member!r}.{did_you_mean(member, onyx_vm.__all__)}"
             return None if member in onyx_vm.__all__ else unknown
         if not package:
             return "Relative imports are not used. Import the file by its name: `from other import thing`."
@@ -157,9 +157,12 @@ class Sources:
         module.imports[name] = self.add(path).file
         return None
 
-    def _report(self, path: Path, line: int, message: str) -> None:
+    def problem(self, path: Path, line: int, message: str) -> Problem:
         shown = path.relative_to(self.workspace) if path.is_relative_to(self.workspace) else path
-        self.problems.append(Problem(str(shown), line, message))
+        return Problem(str(shown), line, message)
+
+    def _report(self, path: Path, line: int, message: str) -> None:
+        self.problems.append(self.problem(path, line, message))
 
 
 def read_source(path: Path) -> str:
@@ -190,7 +193,7 @@ def _missing(name: str, wanted: str, folders: list[Path]) -> str:
         return f"A program cannot import {name}. It can import: {usable}."
     if name == "stdlib_programs":
         return "Name the program that you want: `from stdlib_programs import goal`."
-    near = _did_you_mean(wanted, {program_name(path) for folder in folders for path in folder.glob("*.py")})
+    near = did_you_mean(wanted, {program_name(path) for folder in folders for path in folder.glob("*.py")})
     if folders != [SHIPPED] and _find(wanted, [SHIPPED]):
         near = f" The shipped one is `from stdlib_programs import {wanted}`."
     return (

@@ -52,6 +52,12 @@ class _Policy(RestrictingNodeTransformer):
     def visit_AsyncFunctionDef(self, node: Any) -> Any:
         return self.visit_FunctionDef(node)
 
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> Any:
+        if node.names[0].name != "*":
+            return self.check_import_names(node)
+        self.error(node, f"`import *` is not allowed. Name what you need: `from {node.module} import a, b`.")
+        return node
+
     def visit_Global(self, node: ast.Global) -> Any:
         self.error(node, "`global` is not allowed. Pass the value, or share it through `state(name, Model)`.")
         return node

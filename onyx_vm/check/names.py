@@ -1,0 +1,101 @@
+"""Mistakes that only Onyx knows of. Each is judged by the object that a running program would meet."""
+
+import ast
+import warnings
+from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
+
+from onyx_vm.api.agents import AgentOptions, ProgramOptions
+from onyx_vm.guest.facades import facade
+from onyx_vm.source.catalog import entry_in
+from onyx_vm.source.libraries import LIBRARIES
+from onyx_vm.source.loader import SUFFIX, did_you_mean
+
+_AGENT_OPTIONS = ("name", "prompt", "output", *AgentOptions.__annotations__)
+_INSTEAD = {
+    "asyncio.run": "Onyx starts the program: `onyx run NAME`.",
+    "asyncio.to_thread": "A program has no threads. Call the function directly.",
+    "asyncio.create_subprocess_exec": "Use `await sh([...])`.",
+    "asyncio.create_subprocess_shell": "Use `await sh(...)`.",
+}
+
+Found = Iterator[tuple[int, str]]
+
+
+def misused_names(path: Path, tree: ast.Module) -> Found:
+    if path.name.endswith(SUFFIX) and not entry_in(tree, ""):
+        yield 1, "This file has no program. Put @program above an `async def`."
+    imported = _imported(tree)
+    for node in ast.walk(tree):
+        match node:
+            case ast.ImportFrom(module=str(module), names=names, level=0) if module != "onyx_vm":
+                for alias in names:
+                    yield from _lacking(alias.lineno, module, alias.name) if alias.name != "*" else ()
+            case ast.Attribute(value=value, attr=name, ctx=ast.Load()):
+                yield from _lacking(node.lineno, _full_name(value, imported), name)
+            case ast.Call(func=function) if _full_name(function, imported) == "time.sleep":
+                yield node.lineno, "`time.sleep` would stop the whole program. Write `await sleep(...)`."
+            case ast.Call(func=function) if _full_name(function, imported) in (
+                "onyx_vm.run",
+                "onyx_vm.spawn",
+            ):
+                yield from _wrong_options(node)
+
+
+def _imported(tree: ast.Module) -> dict[str, str]:
+    """The full name of what each import binds, unless the name is also used for something else."""
+    imported, rebound = {}, set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(names=names):
+                for alias in names:
+                    package = alias.name.partition(".")[0]
+                    imported[alias.asname or package] = alias.name if alias.asname else package
+            case ast.ImportFrom(module=module, names=names):
+                imported |= {alias.asname or alias.name: f"{module}.{alias.name}" for alias in names}
+            case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name):
+                rebound.add(name)
+            case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) if not node.col_offset:
+                rebound.add(name)
+    return {name: full for name, full in imported.items() if name not in rebound}
+
+
+def _full_name(node: ast.expr, imported: dict[str, str]) -> str:
+    match node:
+        case ast.Name(id=name):
+            return imported.get(name, "")
+        case ast.Attribute(value=ast.Name(id=name), attr=attribute) if name in imported:
+            return f"{imported[name]}.{attribute}"
+    return ""
+
+
+def _lacking(line: int, module: str, name: str) -> Found:
+    if module in LIBRARIES and not _has(module, name):
+        names = (each for each in dir(import_module(module)) if each[0] != "_" and _has(module, each))
+        hint = _INSTEAD.get(f"{module}.{name}") or did_you_mean(name, names).strip()
+        yield line, f"`{module}.{name}` is not available in a program. {hint}".strip()
+
+
+def _has(module: str, name: str) -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return hasattr(facade(module), name)
+    except ImportError:  # How pydantic says that a name was removed.
+        return False
+
+
+def _wrong_options(call: ast.Call) -> Found:
+    given = {keyword.arg: keyword.lineno for keyword in call.keywords}
+    unnamed = not call.args or isinstance(call.args[0], ast.Constant | ast.JoinedStr)
+    known = _AGENT_OPTIONS if unnamed or "prompt" in given else tuple(ProgramOptions.__annotations__)
+    unknown = [name for name in given if name and name not in _AGENT_OPTIONS]
+    for name in unknown:
+        hint = did_you_mean(name, _AGENT_OPTIONS) or f" There are: {', '.join(known)}."
+        yield given[name], f"There is no option {name!r}.{hint}"
+    if unknown or None in given or "prompt" in given:
+        return
+    if unnamed:
+        yield call.lineno, 'An agent needs a prompt: `run("name", prompt="...")`.'
+    elif not set(given) <= set(known):
+        yield call.lineno, f"An agent needs prompt=, and a call of a program takes only {', '.join(known)}."
