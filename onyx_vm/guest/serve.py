@@ -44,8 +44,7 @@ class Guest:
         LOOP.activation += 1
         LOOP.now = getattr(body, "at", None) or event.time
         LOOP.latest = max(LOOP.latest, LOOP.now)
-        # It fires again each second: the host counts those, and kills a guest that is stuck in C code.
-        signal.setitimer(signal.ITIMER_PROF, self.cpu_seconds, 1)
+        _limit_cpu(self.cpu_seconds)
         if isinstance(body, Result):
             if event.kind == "state":
                 body.value = event.attachment
@@ -85,7 +84,7 @@ class Guest:
             gc.freeze()
             gc.enable()
             self.cpu_seconds = load.cpu_seconds
-            signal.setitimer(signal.ITIMER_PROF, self.cpu_seconds, 1)
+            _limit_cpu(self.cpu_seconds)
             modules.register(load.modules)
             if load.entry is None:
                 cells.open_repl(step, load)
@@ -124,8 +123,15 @@ class Guest:
         os._exit(0)
 
 
+def _limit_cpu(seconds: float) -> None:
+    """One timer stops Python code. The other prints the stack each second, even from C code, and the host
+    kills a guest that goes on. One signal cannot do both: passing it on takes a call that is locked away."""
+    signal.setitimer(signal.ITIMER_PROF, seconds, 1)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, 1)
+
+
 def _answer() -> None:
-    signal.setitimer(signal.ITIMER_PROF, 0)
+    _limit_cpu(0)
     data = memoryview(protocol.frame(LOOP.outbox))
     LOOP.outbox.clear()
     while data:
@@ -138,7 +144,7 @@ def serve() -> NoReturn:
     guest = Guest()
     asyncio._set_running_loop(LOOP)
     signal.signal(signal.SIGPROF, guest.on_cpu_limit)
-    faulthandler.register(signal.SIGPROF, all_threads=False, chain=True)
+    faulthandler.register(signal.SIGVTALRM, all_threads=False)
     with open(SOCKET, "rb", buffering=1 << 16, closefd=False) as socket:
         while header := socket.read(LENGTH_BYTES):
             for event in _decode_frame(socket.read(int.from_bytes(header))):
