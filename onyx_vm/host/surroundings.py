@@ -55,6 +55,8 @@ class Surroundings:
     """Puts a question to a person, and returns JSON that fits the schema."""
     approve: Callable[[list[str]], Awaitable[bool]] | None = None
     """Asks a person for permissions, given as flags. Without it they are refused."""
+    remembers_approvals: bool = True
+    """What a person once approved for the project is granted without asking."""
     waits_for_answers: bool = False
     """Stay alive for `onyx answer`, where the run would otherwise suspend."""
     main_agent: MainAgent | None = None
