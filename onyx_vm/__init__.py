@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from onyx_vm.api.programs import Call, Program, program, restart
     from onyx_vm.api.repl import CellOutput, Repl, repl
     from onyx_vm.api.state import Grant, State, state
+    from onyx_vm.api.worktree import Worktree, worktree
     from onyx_vm.errors import (
         AgentBlocked,
         AgentBudgetExceeded,
@@ -71,6 +72,7 @@ __all__ = [
     "StateError",
     "StepLimitExceeded",
     "ToolFailed",
+    "Worktree",
     "ask",
     "checkpoint",
     "compact",
@@ -87,10 +89,11 @@ __all__ = [
     "spending",
     "state",
     "tool",
+    "worktree",
 ]
 
 if not TYPE_CHECKING:
-    _HOMES = ("errors", "api.effects", "api.programs", "api.state", "api.agents", "api.repl")
+    _HOMES = ("errors", "api.effects", "api.programs", "api.state", "api.agents", "api.repl", "api.worktree")
 
     def __getattr__(name: str) -> object:
         for home in _HOMES if name in __all__ else ():

@@ -295,6 +295,8 @@ class Sh(Body):
     using: list[Literal["ssh", "github"]] = []
     on: str | None = None
     rerun: bool = False
+    scaffold: bool = False
+    """It builds or clears a place to work in. A retry does it again, and still keeps the work after it."""
 
 
 class File(Body):

@@ -40,6 +40,8 @@ class Launch(Struct, omit_defaults=True):
     permissions: Permissions = Permissions()
     retry_of: str | None = None
     redo: list[str] = []
+    seed: int | None = None
+    """Of the program's random values. Only tests choose one."""
 
 
 class Outcome(Body):

@@ -14,6 +14,7 @@ from functools import cache
 from harness.config import onyx_home
 from harness.confinement import environment, paths
 from harness.confinement.diagnosis import diagnose
+from harness.confinement.editable import worktree_imports
 from harness.confinement.git_guard import Guard
 from harness.confinement.launch import Launch
 from harness.confinement.mechanism import UNCONFINED, in_force
@@ -126,6 +127,7 @@ class Execution:
             self._move_in(launch)
         if command.using:
             self._borrow(launch)
+        launch.env |= worktree_imports(launch.cwd, launch.env)
         launch.env |= {"PWD": launch.cwd, **command.env}
         if unconfined:
             return mechanism.plan(launch)

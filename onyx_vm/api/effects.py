@@ -65,14 +65,20 @@ async def sh(
     rerun: bool = False,
 ) -> CommandResult:
     """Run a confined command. A list never meets a shell. `rerun` says it is safe to repeat after a crash."""
-    words = command if isinstance(command, str) else [_word(word) for word in command]
+    words = command_words(command)
     lent: list[Credential] = [using] if isinstance(using, str) else list(using or ())
     variables = None if env is None else dict(env)
     body = protocol.Sh(words, seconds(timeout), optional_path(cwd), variables, input, lent, on, rerun)
-    step = new_step("sh")
+    return await perform_command(body, "sh", check)
+
+
+async def perform_command(
+    body: protocol.Sh, label: str, check: bool = True, shown: str = ""
+) -> CommandResult:
+    step, words = new_step(label), body.command
     code, stdout, stderr, timed_out = (await request(step, body, changes=True)).value
     if timed_out or (check and code):
-        shown = (words if isinstance(words, str) else shlex.join(words))[:SHOWN_OUTPUT]
+        shown = shown or (words if isinstance(words, str) else shlex.join(words))[:SHOWN_OUTPUT]
         tail = (stderr.strip() or stdout.strip())[-SHOWN_OUTPUT:]
         error = (
             CommandTimeout(f"`{shown}` was stopped after {body.timeout:g} s.\n{tail}".strip())
@@ -81,6 +87,10 @@ async def sh(
         )
         raise at_step(error, step, code=code, stdout=stdout, stderr=stderr)
     return CommandResult(code, stdout, stderr)
+
+
+def command_words(command: str | Sequence[PathLike]) -> str | list[str]:
+    return command if isinstance(command, str) else [_word(word) for word in command]
 
 
 def _word(word: object) -> str:

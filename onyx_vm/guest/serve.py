@@ -12,7 +12,7 @@ import msgspec
 
 import onyx_sandbox
 from onyx_vm import protocol
-from onyx_vm.api import agents, repl  # noqa: F401 - nothing of ours can be imported after the lock
+from onyx_vm.api import agents, repl, worktree  # noqa: F401 - nothing of ours can be imported after the lock
 from onyx_vm.api.programs import Call, run_top
 from onyx_vm.api.values import warm_up
 from onyx_vm.errors import InvalidProgram

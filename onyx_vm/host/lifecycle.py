@@ -33,6 +33,8 @@ def first_load(run: Run, sources: Sources) -> Load:
     modules, launch = list(sources.modules.values()), run.launch
     load = run.new_load(modules, sorted(sources.libraries), os.urandom(16).hex(), None)
     load.entry, load.name, load.input, load.words = modules[0].file, launch.name, launch.input, launch.words
+    if launch.seed is not None:
+        load.seed = launch.seed
     if run.reuse:
         load.seed, load.at = run.reuse.earlier.load.seed, run.reuse.earlier.load.at
     return load

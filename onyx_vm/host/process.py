@@ -10,16 +10,26 @@ _PASSED_ON = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPYCAC
 _spare: list["GuestProcess"] = []
 
 
+def _import_path() -> list[str]:
+    """A file of the user's must not stand in for a library before the guest is locked.
+
+    So the current folder is left out, and folders that a script or pytest put first come last.
+    """
+    paths = [path for path in sys.path if os.path.isabs(path) and path != os.getcwd()]
+    chosen = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    library = os.path.dirname(os.__file__)
+    first = [path for path in paths[: paths.index(library)] if path not in chosen] if library in paths else []
+    return [*(path for path in paths if path not in first), _OWN_ROOT, *first]
+
+
 class GuestProcess:
     def __init__(self) -> None:
         ours, theirs = socketpair()
         self.socket = ours.detach()
         self.stderr, stderr = os.pipe()
         self.status: int | None = None
-        # Not the current folder: a file there must not stand in for a library before the guest is locked.
-        paths = [path for path in sys.path if os.path.isabs(path) and path != os.getcwd()]
         environment = {name: os.environ[name] for name in _PASSED_ON if name in os.environ} | {
-            "PYTHONPATH": os.pathsep.join([*paths, _OWN_ROOT]),
+            "PYTHONPATH": os.pathsep.join(_import_path()),
             "PYTHONHASHSEED": "0",
             "PYDANTIC_DISABLE_PLUGINS": "1",
         }

@@ -78,6 +78,8 @@ class Reuse:
         why = self._objection(step, work)
         if work and work.result and not why:
             step.at = work.result.read(Result).at or work.result.time
+        if getattr(body, "scaffold", False) and not self._plan:
+            return self._run.perform(step)
         is_own_state = getattr(body, "namespace", ("",))[0] == "run"
         if isinstance(body, _STRUCTURE) or is_own_state or (why and _only_looks(body)):
             step.live = bool(why) and not isinstance(body, _STRUCTURE)

@@ -1,0 +1,122 @@
+"""`worktree()`. It is made of confined commands, so it is journaled and resumed like any others."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+from typing import Self
+
+from onyx_vm.api.effects import PathLike, command_words, perform_command
+from onyx_vm.api.worktree_script import CONFLICT, SCRIPT
+from onyx_vm.errors import CommandFailed, InvalidProgram, MergeConflict
+from onyx_vm.guest.loop import BRANCH, LOOP, SCOPE
+from onyx_vm.guest.requests import at_step, effect
+from onyx_vm.protocol import Print, Sh
+
+MAX_NAME = 60
+MAX_MESSAGE = 10_000
+
+
+class Worktree:
+    """A checkout of its own, on a branch of its own. Make one with `async with worktree(name)`."""
+
+    path: str
+    """Absolute. Give it to agents and commands as `cwd=`."""
+    branch: str
+
+    def __init__(
+        self, name: str, base: str, copy: Sequence[PathLike], setup: str | Sequence[PathLike] | None
+    ) -> None:
+        # A name is often a task's title, which a model wrote.
+        self._name = re.sub(r"[^a-z0-9_]+", "-", str(name).lower()).strip("-")[:MAX_NAME] or "tree"
+        self._base, self._setup, self._token = base, setup, ""
+        self._copy = [_inside(path) for path in ([copy] if isinstance(copy, str) else copy)]
+        self.kept = False
+        """After the block: whether it was left in place, because it holds work that is not merged."""
+        if base.startswith("-"):
+            raise InvalidProgram(f"base must be a branch, a tag or a commit, not {base!r}.")
+
+    @effect
+    async def __aenter__(self) -> Self:
+        self._token = f"{BRANCH.get().own_random.getrandbits(128):032x}"
+        try:
+            *is_new, self._name, path = (await self._do("create", self._base, *self._copy)).splitlines()
+            self.path, self.branch = path.rstrip("/"), f"onyx/{self._name}"
+            if is_new and self._setup:
+                setup = Sh(command_words(self._setup), cwd=self.path, rerun=True, scaffold=True)
+                await perform_command(setup, "setup")
+            if is_new:
+                await self._do("ready")
+        except BaseException:
+            await self._leave(check=False)
+            raise
+        return self
+
+    @effect
+    async def __aexit__(self, *_: object) -> None:
+        await self._leave()
+
+    @effect
+    async def commit(self, message: str | None = None) -> str:
+        """Commit what is pending, if anything. Returns the worktree's commit."""
+        return await self._record("commit", message)
+
+    @effect
+    async def merge(self, message: str | None = None) -> str:
+        """Commit what is pending, and merge into the workspace's branch. Returns its new commit."""
+        return await self._record("merge", message)
+
+    @effect
+    async def discard(self) -> None:
+        """Delete the worktree and its branch, with whatever work they hold."""
+        await self._do("discard")
+
+    async def _record(self, action: str, message: str | None) -> str:
+        text = (message or f"Work on {self._name}")[:MAX_MESSAGE].replace("\0", " ")
+        try:
+            return await self._do(action, text)
+        except CommandFailed as error:
+            if error.code != CONFLICT:
+                raise
+            paths = tuple(filter(None, error.stdout.splitlines()))
+            conflict = MergeConflict(
+                f"{self.branch} does not merge. Your checkout is as it was, and the work is kept in "
+                f"{self.path}.\n{error.stderr.strip()}"
+            )
+            raise at_step(conflict, error.step or "", paths=paths) from None
+
+    async def _leave(self, check: bool = True) -> None:
+        why = await self._do("leave", check=check)
+        self.kept = bool(why)
+        if why and check:
+            note = f"The worktree {self.path}, on {self.branch}, {why}, so it is kept.\n"
+            LOOP.send(SCOPE.get().step, Print(note))
+
+    async def _do(self, action: str, *arguments: str, check: bool = True) -> str:
+        command = ["sh", "-s", action, self._token, self._name, *arguments]
+        body = Sh(command, input=SCRIPT, rerun=True, scaffold=action in ("create", "ready", "leave"))
+        shown = f"worktree({self._name!r}): {action}"
+        return (await perform_command(body, f"worktree-{action}", check, shown)).stdout.strip()
+
+    def __repr__(self) -> str:
+        return f"<worktree {self._name}>"
+
+
+def _inside(path: PathLike) -> str:
+    pure = PurePosixPath(os.fspath(path))
+    if pure.is_absolute() or ".." in pure.parts or not pure.parts or pure.parts == (".onyx",):
+        raise InvalidProgram(
+            f"copy takes files and folders inside the workspace, such as .env, not {path!r}."
+        )
+    return str(pure)
+
+
+def worktree(
+    name: str,
+    *,
+    base: str | None = None,
+    copy: Sequence[PathLike] = (),
+    setup: str | Sequence[PathLike] | None = None,
+) -> Worktree:
+    """A git worktree from `base` (HEAD). `copy` brings ignored files, and `setup` builds its environment."""
+    return Worktree(name, base or "HEAD", copy, setup)

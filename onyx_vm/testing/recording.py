@@ -1,0 +1,178 @@
+"""A real run as a regression test: the program runs again, and the world answers as it did then."""
+
+import difflib
+import json
+import math
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from harness.errors import HarnessError
+from harness.messages import Assistant
+from harness.testing import call
+from onyx_vm import errors, protocol
+from onyx_vm.host.step import Step
+from onyx_vm.protocol import Checkpoint, Load, Result, StateAt
+from onyx_vm.service import Onyx, Permissions
+from onyx_vm.source.loader import SHIPPED, program_name
+from onyx_vm.store.journal import Row, entries_of, read_rows
+from onyx_vm.store.state import Namespace
+from onyx_vm.testing.place import Place
+from onyx_vm.testing.running import NEVER, Cues, Message, Ran
+from onyx_vm.testing.scripts import Agent, takes
+
+VERSION = 1
+_SWITCHES = Permissions(net=True, ssh=True, github=True)
+"""For a program's `needs`. Nothing in a replay can use them."""
+_OUTSIDE = {
+    body.kind
+    for body in (
+        *(protocol.RunAgent, protocol.Sh, protocol.File, protocol.UseTool),
+        *(protocol.Ask, protocol.Require, protocol.GetSpending),
+    )
+}
+
+
+class Exchange(msgspec.Struct, omit_defaults=True):
+    request: dict[str, Any]
+    result: Result | None = None
+    """None if it was cancelled."""
+    calls: list[tuple[str, dict[str, Any]]] = []
+    """An agent's calls of `state` and of the program's own tools."""
+
+
+class Recording(msgspec.Struct):
+    version: int
+    program: str
+    input: dict[str, Any]
+    words: dict[str, str]
+    seed: int
+    start: float
+    state: dict[str, Any]
+    messages: list[tuple[float, str]]
+    times: dict[str, float]
+    steps: dict[str, Exchange]
+    ending: dict[str, Any]
+
+
+def save_run(run: str, path: Path | str) -> None:
+    """Write an ended run (an id, a prefix or "last") to a JSON file for `replay`."""
+    with Onyx() as onyx:
+        record = onyx.find(run)
+        if record.status not in ("completed", "failed") or record.outcome is None:
+            raise HarnessError(f"Run {record.id} is {record.status}. Save one that completed or failed.")
+        rows = read_rows(onyx.store, record.number, record.first_seq)
+        state: dict[str, Any] = {}
+        for answer in (row.read(StateAt) for row in rows if row.kind == StateAt.kind):
+            scope, name = answer.namespace
+            if scope == "project" and name not in state:
+                state[name] = Namespace.open(onyx.store, record.project, name).value(answer.version)
+    load, file, root = rows[0].read(Load), Path(record.launch.path), record.launch.workspace
+    inside = file.relative_to(root) if file.is_relative_to(root) else file
+    program = program_name(file) if file.parent == SHIPPED.resolve() else str(inside)
+    start = next(row for row in rows if row.kind == protocol.Start.kind)
+    answers = [row for row in rows if row.kind in (Result.kind, StateAt.kind)]
+    recording = Recording(
+        VERSION,
+        f"{program}:{load.name}" if load.name else program,
+        load.input,
+        load.words,
+        load.seed,
+        start.read(protocol.Start).at or start.time,
+        {name: value for name, value in state.items() if value is not None},
+        [
+            (row.time - start.time, row.read(protocol.Message).text)
+            for row in rows
+            if row.kind == protocol.Message.kind and row.step == start.step
+        ],
+        {row.step: row.read(Result).at or row.time for row in answers},
+        _exchanges(rows),
+        _ending(record.outcome, rows),
+    )
+    Path(path).write_bytes(msgspec.json.format(protocol.encode(recording), indent=1) + b"\n")
+
+
+def _exchanges(rows: list[Row]) -> dict[str, Exchange]:
+    by_step: defaultdict[str, list[Row]] = defaultdict(list)
+    for row in rows:
+        by_step[row.step].append(row)
+    exchanges = {}
+    for first, *later in (each for each in by_step.values() if each[0].kind in _OUTSIDE):
+        exchange = exchanges[first.step] = Exchange(msgspec.json.decode(first.data))
+        for result in (row.read(Result) for row in later if row.kind == Result.kind):
+            if not (result.error and result.error.type == errors.Cancelled.__name__):
+                exchange.result = Result(result.value, result.error)
+        own = {function["name"] for function in exchange.request.get("functions", ())}
+        replies = (entry for entry in entries_of(later) if isinstance(entry, Assistant))
+        for made in (each for reply in replies for each in reply.calls if each.name in own):
+            try:
+                exchange.calls.append((made.name, msgspec.json.decode(made.arguments, type=dict[str, Any])))
+            except ValueError:
+                continue  # It never reached the program.
+    return exchanges
+
+
+def _ending(outcome: Any, rows: list[Row]) -> dict[str, Any]:
+    return {
+        "status": outcome.status,
+        "result": outcome.result,
+        "error": outcome.error and outcome.error.type,
+        "checkpoints": [msgspec.json.decode(row.data) for row in rows if row.kind == Checkpoint.kind],
+    }
+
+
+def replay(path: Path | str, program: str | Path | None = None) -> Ran:
+    """Run today's source against a saved run. Fails the test where a request or the ending differs."""
+    try:
+        recording = msgspec.json.decode(Path(path).read_text("utf-8-sig"), type=Recording)
+        if recording.version != VERSION:
+            raise ValueError(f"its version is {recording.version}, and this Onyx reads {VERSION}")
+    except ValueError as error:
+        raise HarnessError(f"{path} is no saved run: {error}. Make it again with save_run.") from None
+    unused = dict(recording.steps)
+
+    def stand_in(step: Step) -> Result | None:
+        step.at = recording.times.get(step.name)
+        if step.body.kind not in _OUTSIDE:
+            return None
+        exchange = unused.pop(step.name, None)
+        asked = msgspec.json.decode(protocol.encode(step.body))
+        _compare(
+            f"{step.name} at {step.source}", exchange and _placeless(exchange.request), _placeless(asked)
+        )
+        if isinstance(step.body, protocol.RunAgent):
+            step.body.cwd, step.body.writable, step.body.images = None, None, []
+            step.body.type, step.body.tools, step.body.net, step.body.timeout = "read", [], None, None
+            return None
+        return exchange.result if exchange and exchange.result else NEVER
+
+    ran = Ran(Place(None, {}), lambda agent: _script(recording.steps, agent), 0, recording.start)
+    ran.seed, ran.stand_in = recording.seed, stand_in
+    terms = {"input": recording.input, "words": recording.words, "budget": "none", "permissions": _SWITCHES}
+    messages = [Message(text, after) for after, text in recording.messages]
+    ran.begin(program or recording.program, terms, recording.state, Cues(notify=messages))
+    _compare("The ending", recording.ending, _ending(ran.outcome, ran.rows))
+    _compare("The steps that were left out", [], list(unused))
+    return ran
+
+
+def _placeless(request: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in request.items() if key != "on"}
+
+
+def _script(steps: dict[str, Exchange], agent: Agent) -> list[Any]:
+    exchange = steps[agent.step]
+    calls = [call(name, **arguments) for name, arguments in exchange.calls]
+    if (result := exchange.result) is None:
+        return [*calls, takes(math.inf)]
+    ending = getattr(errors, result.error.type)(result.error.message) if result.error else result.value
+    return [*calls, lambda _: ending]
+
+
+def _compare(what: str, recorded: Any, now: Any) -> None:
+    if recorded != now:
+        old, new = (json.dumps(each, indent=1).replace("\\n", "\n").splitlines() for each in (recorded, now))
+        diff = "\n".join(difflib.unified_diff(old, new, "recorded", "now", lineterm=""))
+        raise AssertionError(f"{what} differs from the saved run. If that is meant, save a new one.\n{diff}")

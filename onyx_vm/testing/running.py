@@ -1,0 +1,332 @@
+"""`run_program`, and what it returns."""
+
+import asyncio
+import functools
+import math
+import shlex
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from pydantic_core import to_jsonable_python
+
+from onyx_vm import patches, protocol
+from onyx_vm.config import Config
+from onyx_vm.host import control
+from onyx_vm.host.run import Run
+from onyx_vm.host.step import Step
+from onyx_vm.protocol import Checkpoint, Failure, Result
+from onyx_vm.records import Outcome, Signal
+from onyx_vm.service import Budget, Onyx, Permissions, Started, Surroundings
+from onyx_vm.source.loader import SourceError, locate
+from onyx_vm.store.journal import Row
+from onyx_vm.store.state import Namespace, run_scope
+from onyx_vm.testing.clock import VirtualClock, until_quiet
+from onyx_vm.testing.place import Place
+from onyx_vm.testing.scripts import Agent, Cast
+
+Duration = float | timedelta
+YEAR = timedelta(days=366)
+RUN_ID = "test"
+NEVER = Result()
+
+
+@dataclass(frozen=True)
+class Message:
+    """What `onyx notify` would send, `after` that much virtual time."""
+
+    text: str
+    after: Duration = 0
+    to: str | None = None
+
+
+def run_program(
+    program: str | Path,
+    input: Mapping[str, Any] | None = None,
+    *,
+    agents: Any = ...,
+    cost: float | Mapping[str, float] = 0,
+    commands: Mapping[str, Any] | None = None,
+    answers: Iterable[Any] = (),
+    notify: Iterable[str | Message] = (),
+    state: Mapping[str, Any] | None = None,
+    files: Mapping[str, str] | None = None,
+    workspace: Path | str | None = None,
+    budget: Budget = None,
+    allow: Sequence[str] = (),
+    start: datetime | None = None,
+    stop_after: Duration = YEAR,
+    stop_when: Callable[[Row], object] | None = None,
+) -> "Ran":
+    """Run a program until it ends, or nothing could move it. docs/testing.md describes each option."""
+    ran = Ran(Place(workspace, files or {}), agents, cost, start.timestamp() if start else time.time())
+    ran.stand_in = _scripted_commands(commands or {})
+    terms = {"input": input, "budget": budget, "permissions": Permissions.of(allow, ran.workspace)}
+    return ran.begin(program, terms, state or {}, Cues(answers, notify, stop_after, stop_when))
+
+
+@dataclass
+class Cues:
+    """What happens to a run from outside."""
+
+    answers: Iterable[Any] = ()
+    notify: Iterable[str | Message] = ()
+    stop_after: Duration = YEAR
+    stop_when: Callable[[Row], object] | None = None
+    messages: deque[Message] = field(init=False)
+
+    def __post_init__(self) -> None:
+        messages = (Message(each) if isinstance(each, str) else each for each in self.notify)
+        self.messages = deque(sorted(messages, key=lambda message: _seconds(message.after)))
+        self.answers = iter(self.answers)
+
+
+class Ran:
+    """A tested run. Values are plain JSON data, as `onyx run --json` prints them."""
+
+    outcome: Outcome
+    _run: Run
+
+    def __init__(self, place: Place, agents: Any, cost: float | Mapping[str, float], start: float) -> None:
+        self.workspace = place.workspace
+        self.rows: list[Row] = []
+        """The journal."""
+        self.state: dict[str, Any] = {}
+        """Each namespace's last value."""
+        self.seed = 0
+        self.stand_in: Callable[[Step], Result | None] = lambda step: None
+        """Answers a request in the host's place, or with NEVER leaves it open. None has it done."""
+        self._place, self._start, self._clock = place, start, VirtualClock(start)
+        self._cast = Cast(agents, cost, self._fail)
+        self._faults: list[Exception] = []
+
+    @property
+    def status(self) -> str:
+        return self.outcome.status
+
+    @property
+    def result(self) -> Any:
+        """Fails the test, with the program's error, unless the run completed."""
+        if self.status != "completed":
+            raise AssertionError(f"The run has no result: it {self._ending()}")
+        return self.outcome.result
+
+    @property
+    def error(self) -> Failure:
+        """Its `type`, `message`, `file` and `line`. Fails the test if there is none."""
+        if self.outcome.error is None:
+            raise AssertionError(f"The run has no error: it {self._ending()}")
+        return self.outcome.error
+
+    @property
+    def cost(self) -> float:
+        return float(self.outcome.cost_usd)
+
+    @property
+    def elapsed(self) -> float:
+        """Virtual seconds."""
+        return round(self._clock.time - self._start, 4)
+
+    def agents(self, pattern: str = "*") -> list[Agent]:
+        return [agent for agent in self._cast.agents.values() if agent.matches(pattern)]
+
+    def agent(self, pattern: str) -> Agent:
+        """The only one of that name."""
+        if len(found := self.agents(pattern)) != 1:
+            names = [agent.name for agent in self.agents()]
+            raise AssertionError(f"{len(found)} agents match {pattern!r}, not one. These ran: {names}")
+        return found[0]
+
+    def prompts(self, pattern: str = "*") -> list[str]:
+        return [agent.prompt for agent in self.agents(pattern)]
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        """Each has `message`, `name` and `data`."""
+        return self._bodies(Checkpoint)
+
+    @property
+    def commands(self) -> list[str]:
+        return [_line(each) for each in self._bodies(protocol.Sh)]
+
+    @property
+    def questions(self) -> list[str]:
+        return [each.question for each in self._bodies(protocol.Ask)]
+
+    @property
+    def printed(self) -> str:
+        return "".join(each.text for each in self._bodies(protocol.Print))
+
+    def read(self, path: str) -> str:
+        """A file of the workspace."""
+        return (self.workspace / path).read_bytes().decode()
+
+    def resume(
+        self,
+        *,
+        answers: Iterable[Any] = (),
+        notify: Iterable[str | Message] = (),
+        stop_after: Duration = YEAR,
+        stop_when: Callable[[Row], object] | None = None,
+    ) -> "Ran":
+        """Carry on a stopped run from its journal, with the same scripts. Returns itself."""
+        cues = Cues(answers, notify, stop_after, stop_when)
+        return self._go(lambda onyx, around: onyx.resume(RUN_ID, around), cues)
+
+    def begin(
+        self, program: str | Path, terms: dict[str, Any], state: Mapping[str, Any], cues: Cues
+    ) -> "Ran":
+        target = _located(str(program), self.workspace)
+
+        def start(onyx: Onyx, around: Surroundings) -> Awaitable[Started]:
+            for name, value in state.items():
+                patch = protocol.encode(patches.replacing(to_jsonable_python(value)))
+                for scope in (onyx.project, run_scope(RUN_ID)):  # Only the program knows which it is.
+                    Namespace.open(onyx.store, scope, name).write(0, patch, "", "", "")
+            self.state.update(to_jsonable_python(dict(state)))
+            launch = msgspec.structs.replace(onyx.launch(target, **terms), seed=self.seed)
+            return onyx.start(launch, around, RUN_ID)
+
+        return self._go(start, cues)
+
+    def __repr__(self) -> str:
+        return f"<a run that {self._ending()}>"
+
+    def _ending(self) -> str:
+        error = self.outcome.error
+        if error is None:
+            return f"is {self.status}, after {self.elapsed:g} s, with the result {self.outcome.result!r}."
+        return (
+            f"is {self.status}: {error.file}:{error.line}: {error.type}: {error.message}\n{error.traceback}"
+        )
+
+    def _bodies(self, body: Any) -> list[Any]:
+        return [row.read(body) for row in self.rows if row.kind == body.kind]
+
+    def _fail(self, error: Exception) -> None:
+        self._faults.append(error)
+        self._run.stop("interrupted")
+
+    def _go(self, begin: Callable[[Onyx, Surroundings], Awaitable[Started]], cues: Cues) -> "Ran":
+        with self._place.entered(self._cast.key_variables()):
+            try:
+                asyncio.get_running_loop()
+            except RuntimeError:
+                in_thread = False
+            else:
+                in_thread = True  # An async test's own loop is running in this one.
+            if in_thread:
+                with ThreadPoolExecutor(1) as thread:
+                    thread.submit(asyncio.run, self._own(begin, cues)).result()
+            else:
+                asyncio.run(self._own(begin, cues))
+        if self._faults:
+            raise self._faults.pop(0)
+        return self
+
+    async def _own(self, begin: Callable[[Onyx, Surroundings], Awaitable[Started]], cues: Cues) -> None:
+        async def ask(question: str, schema: dict[str, Any]) -> Any:
+            for answer in cues.answers:
+                return to_jsonable_python(answer)
+            return await asyncio.Future()
+
+        def observe(row: Row) -> None:
+            self.rows.append(row)
+            try:
+                if cues.stop_when and self._cast.is_live and cues.stop_when(row):
+                    self._run.stop("interrupted")
+            except Exception as error:
+                self._fail(error)
+
+        around = Surroundings([observe], ask=ask, clock=self._clock, models=self._cast)
+        self._cast.is_live = False
+        with Onyx(self.workspace, Config()) as onyx:
+            started = await begin(onyx, around)
+            self._run = self._cast.run = started.run
+            self._cast.is_live = True
+            self._run.perform = functools.partial(self._perform, self._run.perform)  # type: ignore[method-assign]
+            driver = asyncio.create_task(self._drive(cues))
+            try:
+                self.outcome = await started.outcome()
+            finally:
+                driver.cancel()
+            self._read_state(onyx)
+
+    def _perform(self, really: Callable[[Step], None], step: Step) -> None:
+        if getattr(step.body, "on", None):
+            step.body.on = None  # A test has no pool of workers: it all runs here.
+        try:
+            answer = self.stand_in(step)
+        except Exception as error:
+            return self._fail(error)
+        if answer is not NEVER:
+            return really(step) if answer is None else self._run.settle(step, answer)
+        return None
+
+    async def _drive(self, cues: Cues) -> None:
+        run, clock, began = self._run, self._clock, self._clock.time
+        end = began + _seconds(cues.stop_after)
+        while not run.stopping:
+            await until_quiet(run)
+            alarm = clock.next_alarm() or math.inf
+            due = began + _seconds(cues.messages[0].after) if cues.messages else math.inf
+            if min(alarm, due) > end:
+                clock.time = end if min(alarm, due) < math.inf else clock.time
+                run.stop(*_why_stopped(run))
+            elif due < alarm:
+                clock.time, message = due, cues.messages.popleft()
+                if problem := control.obey(run, Signal("notify", message.to, message.text)):
+                    self._fail(AssertionError(f"{message} could not be delivered. {problem}"))
+            else:
+                clock.ring()
+
+    def _read_state(self, onyx: Onyx) -> None:
+        for scope in (onyx.project, run_scope(RUN_ID)):
+            for namespace in Namespace.all(onyx.store, scope):
+                if namespace.declared()[0] or namespace.name not in self.state:
+                    self.state[namespace.name] = namespace.shown(namespace.version())
+
+
+def _why_stopped(run: Run) -> tuple[Any, Failure | None]:
+    for step in run.steps.values():
+        if isinstance(step.body, protocol.Ask):
+            return "suspended", Failure.at("Question", step.body.question, step.source, step.name)
+    return "interrupted", None
+
+
+def _located(program: str, workspace: Path) -> str:
+    try:
+        path, name = locate(program, workspace)
+    except SourceError:
+        path, name = locate(program, Path.cwd())
+    return f"{path.resolve()}:{name}" if name else str(path.resolve())
+
+
+def _seconds(duration: Duration) -> float:
+    return duration.total_seconds() if isinstance(duration, timedelta) else duration
+
+
+def _line(body: protocol.Sh) -> str:
+    return body.command if isinstance(body.command, str) else shlex.join(body.command)
+
+
+def _scripted_commands(commands: Mapping[str, Any]) -> Callable[[Step], Result | None]:
+    def stand_in(step: Step) -> Result | None:
+        if not isinstance(step.body, protocol.Sh):
+            return None
+        line = _line(step.body)
+        for pattern, script in commands.items():
+            if line == pattern or fnmatchcase(line, pattern):
+                given = script(line) if callable(script) else script
+                code, text = (0, given) if isinstance(given, str) else msgspec.convert(given, tuple[int, str])
+                return Result((code, "" if code else text, text if code else "", False))
+        return None
+
+    return stand_in
