@@ -26,6 +26,7 @@ from onyx_vm.store import Database, open_store
 from onyx_vm.store.journal import read_rows
 from onyx_vm.store.runs import LIVE, RunRecord, find_run, get_run, new_run_id, send_signal, update_run
 from onyx_vm.store.sqlite import Sqlite
+from onyx_vm.trace.watchers import Watchers
 
 if TYPE_CHECKING:
     from onyx_vm.host.reuse import Plan
@@ -89,10 +90,14 @@ class Onyx:
             msgspec.to_builtins(dict(input or {}), enc_hook=_plain_data),
             dict(words or {}),
             model,
-            _limit(self.config.budget if budget is None else budget),
+            read_limit(self.config.budget if budget is None else budget),
             max_agents or self.config.max_agents,
-            self._real(self.config.section("permissions", Permissions).union(permissions)),
+            self.permitted(permissions),
         )
+
+    def permitted(self, permissions: Permissions) -> Permissions:
+        """What a run that is launched with these gets: they, and those of the configuration."""
+        return self._real(self.config.section("permissions", Permissions).union(permissions))
 
     async def run(self, program: str | Path, input: Mapping[str, Any] | None = None, **terms: Any) -> Outcome:
         """Run a program to its end. `terms` are those of `launch`."""
@@ -238,17 +243,23 @@ class Onyx:
         self, id: str, launch: Launch, around: Surroundings | None, begin: Callable[[Run], Awaitable[None]]
     ) -> Started:
         run = Run(id, launch, self.config, self.store, around or Surroundings())
+        watchers = Watchers(run)
+
+        async def close() -> None:
+            await lifecycle.close(run)
+            await watchers.close()
+
         try:
             await begin(run)
         except BaseException:
-            await lifecycle.close(run)
+            await close()
             raise
 
         async def ending() -> Outcome:
             try:
                 return await lifecycle.finish(run)
             finally:
-                await lifecycle.close(run)
+                await close()
 
         return Started(run, ending())
 
@@ -262,7 +273,7 @@ class Onyx:
             run.reuse = Reuse(run, earlier, plan)
 
     def _amended(self, launch: Launch, budget: Budget, permissions: Permissions) -> Launch:
-        limit = launch.budget if budget is None else _limit(budget)
+        limit = launch.budget if budget is None else read_limit(budget)
         return msgspec.structs.replace(
             launch, budget=limit, permissions=launch.permissions.union(self._real(permissions))
         )
@@ -282,7 +293,7 @@ def _sources(launch: Launch) -> Sources:
     return sources.checked()
 
 
-def _limit(budget: float | str | Limit) -> Limit:
+def read_limit(budget: float | str | Limit) -> Limit:
     try:
         return budget if isinstance(budget, Limit) else parse_budget(budget)
     except ValueError as error:

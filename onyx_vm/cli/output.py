@@ -23,9 +23,13 @@ def say(text: str) -> None:
     print(plain(text), file=sys.stderr, flush=True)
 
 
-def print_json(value: object, *, indent: int = 0) -> None:
+def json_text(value: object, *, indent: int = 0) -> str:
     text = msgspec.json.format(_encode(value), indent=indent).decode()
-    print(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
+    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def print_json(value: object, *, indent: int = 0) -> None:
+    print(json_text(value, indent=indent))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
