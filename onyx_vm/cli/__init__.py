@@ -84,10 +84,17 @@ def _dispatch(name: str, words: list[str]) -> int:
         prog=f"onyx {name}", description=command.__doc__, conflict_handler="resolve"
     )
     command.configure(parser)
+    parser.add_argument("-v", "--verbose", action="store_true", help="log what Onyx itself does")
+    parser.add_argument("--log-json", action="store_true", help="log one JSON object a line")
     # Options may stand between the other words, which argparse cannot do for a command with subcommands.
     parse = parser.parse_args if parser._subparsers else parser.parse_intermixed_args
+    args = parse(words)
+    if args.verbose or args.log_json:
+        from onyx_vm.trace import diagnostics
+
+        diagnostics.configure(verbose=args.verbose, as_json=args.log_json)
     try:
-        status: int = command.main(parse(words))
+        status: int = command.main(args)
     except HarnessError as error:
         say(f"onyx {name}: {error}")
         return 2

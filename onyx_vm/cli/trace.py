@@ -110,7 +110,7 @@ def _step(trace: Trace, node: Node, follow: bool) -> None:
     def tell(rows: list[Row]) -> None:
         show([line for row in rows if row.step == node.step for line in transcript.lines(row)], sys.stdout)
 
-    tell([row for row in trace.rows(steps=[node.step]) if row.seq <= trace.tree.seq])
+    tell(trace.rows(steps=[node.step]))
     for rows in _batches(trace, True) if follow and node.end is None else ():
         tell(rows)
         if node.end:

@@ -156,7 +156,7 @@ class Progress:
         return f"{'done' if node.status == 'ok' else node.status} ({', '.join(facts)})"
 
     def _frame(self, screen: "Screen") -> list[Line]:
-        """Its cost does not grow with the run: first what is at work, then what ended last, then the queue."""
+        """What is at work, then what ended last, then the queue. Its cost does not grow with the run."""
         tree, live = self.tree, self.tree.outcome is None
         now = time.time() if live else tree.time
         room = max(1, min(MOST_STEPS, screen.height - 5))

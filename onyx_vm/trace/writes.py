@@ -47,7 +47,7 @@ def writes(trace: Trace, limit: int) -> list[Write]:
     nodes = [node for node in trace.tree.nodes.values() if node.kind == StateWrite.kind][-limit:]
     found: dict[tuple[str, str], dict[int, Write]] = {}
     ordered = []
-    for row in trace.rows(kinds=[StateWrite.kind], since=nodes[0].seq)[:limit] if nodes else ():
+    for row in trace.rows(kinds=[StateWrite.kind], since=nodes[0].seq) if nodes else ():
         body = row.read(StateWrite)
         author = trace.tree.nodes[row.step].parent
         ordered.append(Write(body.name, body.scope, body.version, row.time, author, row.source, []))

@@ -1,0 +1,38 @@
+"""Serve a web page of the runs on this machine's loopback address, until Ctrl-C."""
+
+import argparse
+import socket
+
+import uvicorn
+
+from harness.errors import HarnessError
+from onyx_vm.cli.output import say
+from onyx_vm.service import Onyx
+from onyx_vm.ui.server import Site
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--port", type=int, default=0, help="by default, any free one")
+
+
+def main(args: argparse.Namespace) -> int:
+    try:
+        listener = socket.create_server(("127.0.0.1", args.port))
+    except (OSError, OverflowError) as error:
+        raise HarnessError(f"Cannot listen on port {args.port}: {error}. Choose another --port.") from None
+    with listener, Onyx() as onyx:
+        site = Site(onyx)
+        # No browser is started: its command line would show the token to every user of the machine.
+        address = f"http://127.0.0.1:{listener.getsockname()[1]}/?token={site.token}"
+        print(address, flush=True)
+        say("Whoever has this address can read and steer your runs. Ctrl-C stops the page, and no run.")
+        config = uvicorn.Config(
+            site.app,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            timeout_graceful_shutdown=2,
+        )
+        uvicorn.Server(config).run([listener])
+    return 0

@@ -1,0 +1,1 @@
+"""The web page of `onyx ui` and `onyx trace --html`."""
