@@ -1,4 +1,7 @@
-"""Kill real runs at seeded random moments, and check every effect: python benchmarks/crashes.py [KILLS] [SEED]."""
+"""Kill real runs at seeded random moments, and check every effect.
+
+python benchmarks/crashes.py [KILLS] [FIRST_SEED]
+"""
 
 import itertools
 import os

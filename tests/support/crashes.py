@@ -1,4 +1,4 @@
-"""Kills a real run at seeded random moments, resumes it until it ends, and checks its effects from outside."""
+"""Kills a real run at seeded random moments, resumes it to its end, and checks its effects from outside."""
 
 import contextlib
 import random
@@ -33,7 +33,8 @@ PROGRAM = """
         async def own(turn: int) -> str:
             await mark(f"{name}-own")
             return await run(prompt=f"plain {name}", tools=[])
-        assert await run(name, prompt=f"work {name}", tools=["shell", own], state=[board], output=list[str]) == [name]
+        said = await run(name, prompt=f"work {name}", tools=["shell", own], state=[board], output=list[str])
+        assert said == [name]
         expected["marks"].append(f"{name}-agent")
 
     async def fan_out(name):

@@ -3,9 +3,9 @@ from collections import Counter
 from decimal import Decimal
 
 import pytest
+from support.server import Failure, Reply, Usage, call
 
 from onyx_vm.service import Clock, Onyx, Surroundings
-from support.server import Failure, Reply, Usage, call
 
 TREE = """
     @program

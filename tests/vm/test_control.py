@@ -108,7 +108,8 @@ QUESTIONS = """
             await ask("Anyone?", timeout=0.05)
         except TimeoutError:
             pass
-        return await asyncio.gather(ask("Go on?", bool), ask("Number?", Annotated[int, AfterValidator(even)]), work())
+        number = ask("Number?", Annotated[int, AfterValidator(even)])
+        return await asyncio.gather(ask("Go on?", bool), number, work())
     async def work():
         return (await sh("sleep 0.3; echo worked >> log; cat log")).stdout
 """

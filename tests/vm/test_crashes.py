@@ -4,11 +4,11 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from support.crashes import crash_and_resume
+from support.server import call
 
 from onyx_vm.service import Onyx
 from onyx_vm.store.sqlite import Sqlite
-from support.crashes import crash_and_resume
-from support.server import call
 
 FIXTURES = Path(__file__).parent / "stores"
 
@@ -70,7 +70,8 @@ def test_a_store_of_each_released_format_opens_whole(project, server, home, dump
         moved = str(project.path)
         store.execute("UPDATE namespaces SET scope = ? WHERE scope = '/project'", [moved])
         store.execute(
-            "UPDATE runs SET project = ?1, launch = CAST(replace(CAST(launch AS TEXT), '/project', ?1) AS BLOB)",
+            "UPDATE runs SET project = ?1, "
+            "launch = CAST(replace(CAST(launch AS TEXT), '/project', ?1) AS BLOB)",
             [moved],
         )
     shutil.copy(dump.with_suffix(".program.py"), project.path / "main.program.py")

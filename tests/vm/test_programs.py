@@ -2,7 +2,6 @@ import json
 import signal
 
 import pytest
-
 from support.project import children_of, is_alive, wait_until
 
 
@@ -52,7 +51,8 @@ def test_imports_search_beside_then_project_then_home(project, home):
         from words import WORD
         @program
         async def main() -> list[str]:
-            return [*await asyncio.gather(deep_audit(), run(shared())), await (await spawn(mine())).result(), WORD]
+            handle = await spawn(mine())
+            return [*await asyncio.gather(deep_audit(), run(shared())), await handle.result(), WORD]
         @program
         async def other() -> str:
             return "other"
@@ -232,7 +232,8 @@ def test_plain_asyncio_works(project):
                 async with gate:
                     await queue.put(await after(0, n))
             await asyncio.wait_for(asyncio.gather(*map(produce, range(3))), 100)
-            return [[t.result() for t in tasks], order, done.pop().result(), [queue.get_nowait() for _ in range(3)]]
+            queued = [queue.get_nowait() for _ in range(3)]
+            return [[t.result() for t in tasks], order, done.pop().result(), queued]
     """)
     assert done.result == [[0, 1, 2], ["fast", "slow", "timed out"], 0, [0, 1, 2]]
 
@@ -254,7 +255,8 @@ def test_commands_files_and_tools(project):
         async def main() -> list:
             await files.write(Path("d") / "a.txt", "\ufeffone\r\n")
             await files.append("d/a.txt", "two")
-            seen = [await files.read("d/a.txt"), await files.glob("**/*.txt"), await tool("grep", pattern="^two")]
+            seen = [await files.read("d/a.txt"), await files.glob("**/*.txt")]
+            seen.append(await tool("grep", pattern="^two"))
             seen.append((await sh(["echo", "$HOME; ls"])).stdout)
             seen.append((await sh("cat; echo $X; ls", input="in ", env={"X": "x"}, cwd="d")).stdout)
             seen.append((await sh("exit 3", check=False)).code)
@@ -266,7 +268,8 @@ def test_commands_files_and_tools(project):
                 try:
                     await wrong()
                 except OrchestrationError as error:
-                    seen.append((type(error).__name__, getattr(error, "stdout", "") + getattr(error, "stderr", "")))
+                    output = getattr(error, "stdout", "") + getattr(error, "stderr", "")
+                    seen.append((type(error).__name__, output))
             return seen
     """)
     text, paths, found, *rest = done.result

@@ -5,9 +5,10 @@ import sqlite3
 from contextlib import closing
 from decimal import Decimal
 
-from onyx_vm.store.database import VERSION
 from support.project import children_of, wait_until
 from support.server import Reply, call
+
+from onyx_vm.store.database import VERSION
 
 
 def kill(project, process):
@@ -31,7 +32,8 @@ def test_resume_carries_on_inside_an_agent_from_the_stored_source(project, serve
         async def main() -> list:
             async def count() -> int:
                 return await calls.update(lambda n: n + 1)
-            return [await run(prompt="first"), await run(prompt="second", tools=[count, "shell"]), await calls.get()]
+            first = await run(prompt="first")
+            return [first, await run(prompt="second", tools=[count, "shell"]), await calls.get()]
         """,
     )
     process = project.start("run", "main")
@@ -114,7 +116,8 @@ def test_what_differs_between_processes_is_the_same_on_replay(project):
             tasks = {asyncio.create_task(sleep(0)): n for n in range(20)}
             done, _ = await asyncio.wait(tasks)
             seen = [
-                [things.index(each) for each, _ in {(thing, None) for thing in things}], things[0], id(things),
+                [things.index(each) for each, _ in {(thing, None) for thing in things}],
+                things[0], id(things),
                 {(n, None) for n in range(20)}, {Frozen(n) for n in range(20)}, set("abcdefgh"),
                 [tasks[task] for task in done], random.random(), random.Random().random(), uuid.uuid4(),
                 time.time(), time.monotonic(), datetime.now(), date.today(),

@@ -46,7 +46,8 @@ def test_what_follows_a_live_change_runs_again_and_other_branches_do_not(project
             await run(f"review-{name}", prompt=f"review {name}")
         @program
         async def main() -> None:
-            await asyncio.gather(branch("a", "build a"), branch("b", "build b"), branch("c", "look c", type="read"))
+            reader = branch("c", "look c", type="read")
+            await asyncio.gather(branch("a", "build a"), branch("b", "build b"), reader)
             await sh("echo >> log")
     """
     project.run(source)

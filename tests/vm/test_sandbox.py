@@ -8,7 +8,8 @@ from onyx_vm.source.libraries import LIBRARIES
 
 ORDINARY = """
 from __future__ import annotations
-import base64, collections, csv, functools, hashlib, heapq, io, itertools, json, math, re, statistics, textwrap
+import base64, collections, csv, functools, hashlib, heapq, io, itertools, json, math, re, statistics
+import textwrap
 import time, tomllib, random, uuid, urllib.parse, unicodedata, shlex, difflib, contextlib, copy, operator
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict, namedtuple
@@ -166,7 +167,8 @@ async def test_the_operating_system_holds_with_the_policy_switched_off(project, 
                     "write": lambda: real["open"]({str(secret)!r}, "w"),
                     "delete": lambda: os.unlink({str(secret)!r}),
                     "tcp": lambda: socket.socket(),
-                    "udp": lambda: socket.socket(type=socket.SOCK_DGRAM).sendto(b"x", {listener.getsockname()}),
+                    "udp": lambda: socket.socket(type=socket.SOCK_DGRAM).sendto(
+                        b"x", {listener.getsockname()}),
                     "unix": lambda: socket.socket(socket.AF_UNIX),
                     "fork": lambda: os.fork(),
                     "exec": lambda: os.execv("/bin/true", ["true"]),

@@ -4,9 +4,9 @@ import subprocess
 
 from hypothesis import given
 from hypothesis import strategies as st
+from support.server import call
 
 from onyx_vm import patches
-from support.server import call
 
 BOARD = """
         class Board(BaseModel):
@@ -39,7 +39,8 @@ def test_updates_are_atomic_and_outlive_the_run(project):
 def test_four_processes_lose_no_update(project):
     project.write(
         "main",
-        f"{BOARD}        @program\n        async def main():\n            for _ in range(500): await board.update(bump)",
+        f"{BOARD}        @program\n        async def main():\n"
+        "            for _ in range(500): await board.update(bump)",
     )
     runs = [project.finish(process) for process in [project.start("run", "main") for _ in range(4)]]
     assert [run.code for run in runs] == [0] * 4, runs
@@ -51,8 +52,8 @@ def test_an_illegal_write_changes_nothing_and_names_the_field(project):
         @program
         async def main() -> list:
             await board.update(bump)
-            problems = []
-            for wrong in (lambda b: b.items.append(None), lambda b: b.items.append("x" * 33_000_000), lambda b: 5):
+            problems, LARGE = [], "x" * 33_000_000
+            for wrong in (lambda b: b.items.append(None), lambda b: b.items.append(LARGE), lambda b: 5):
                 try:
                     await board.update(wrong)
                 except StateError as error:
@@ -176,7 +177,8 @@ def test_an_agent_is_gated_by_its_grants(project, server):
         board, rules, hidden = state("board", Board), state("rules", str, "be brief"), state("hidden", int)
         @program
         async def main() -> Board:
-            await run("finder", prompt="Go", tools=[], state=[board.until(lambda b: b.items, "add one"), rules.readonly])
+            grants = [board.until(lambda b: b.items, "add one"), rules.readonly]
+            await run("finder", prompt="Go", tools=[], state=grants)
             return await board.get()
     """)
     assert done.result == {"count": 0, "items": ["found"]}

@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN = .venv/bin
+INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable
+
+.PHONY: demo test lint
+
+demo: .venv/.local
+	$(BIN)/python examples/demo.py
+
+test: .venv/.dev
+	$(BIN)/pytest --numprocesses auto --dist loadgroup $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+.venv/.%: pyproject.toml | $(BIN)/uv
+	$(INSTALL) '.[$*]'
+	touch $@
