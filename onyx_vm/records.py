@@ -26,6 +26,22 @@ class Limit(Struct, frozen=True, omit_defaults=True):
         return "none" if self.dollars is None else f"${self.dollars}{'/day' * self.daily}"
 
 
+class Place(Struct, omit_defaults=True):
+    """On a shared store: how another machine finds the run's workspace."""
+
+    pool: str = ""
+    host: str = ""
+    mark: str = ""
+    """Left in a workspace that is shared by its path. The rest is for one that travels as commits."""
+    remote: str = ""
+    folder: str = "."
+    commit: str = ""
+    """The latest snapshot. `head` and `branch` are what git had checked out, and `left_out` what it lacks."""
+    head: str = ""
+    branch: str = ""
+    left_out: list[str] = []
+
+
 class Launch(Struct, omit_defaults=True):
     """What a run was started with. A resume keeps it, and a retry starts from it."""
 
@@ -40,6 +56,7 @@ class Launch(Struct, omit_defaults=True):
     permissions: Permissions = Permissions()
     retry_of: str | None = None
     redo: list[str] = []
+    place: Place | None = None
     seed: int | None = None
     """Of the program's random values. Only tests choose one."""
 
@@ -118,7 +135,7 @@ class ModelCall(Body):
 
 class Waiting(Body):
     kind = "waiting"
-    reason: Literal["slot", "budget", "retry"]
+    reason: Literal["slot", "budget", "retry", "pool"]
     detail: str = ""
 
 

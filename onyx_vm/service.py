@@ -22,9 +22,9 @@ from onyx_vm.protocol import Load, Loaded, encode
 from onyx_vm.records import RESUMABLE, Launch, Limit, Outcome, Reused, Signal
 from onyx_vm.source.loader import Sources, locate
 from onyx_vm.steps import matching
-from onyx_vm.store import Database, open_store
+from onyx_vm.store import Database, open_store, shared
 from onyx_vm.store.journal import read_rows
-from onyx_vm.store.runs import LIVE, RunRecord, find_run, get_run, new_run_id, send_signal, update_run
+from onyx_vm.store.runs import LIVE, QUEUED, RunRecord, find_run, get_run, new_run_id, send_signal, update_run
 from onyx_vm.store.sqlite import Sqlite
 from onyx_vm.trace.watchers import Watchers
 
@@ -36,6 +36,11 @@ __all__ = ["Clock", "Onyx", "Outcome", "Permissions", "Started", "Surroundings"]
 Budget = float | str | Limit | None
 """Dollars, "5/day" or "none". None keeps the default."""
 _NO_MORE = Permissions()
+
+
+class AlreadyRunning(HarnessError):
+    def __init__(self, id: str) -> None:
+        super().__init__(f"Run {id} is already running in another process.")
 
 
 class Started:
@@ -111,10 +116,39 @@ class Onyx:
 
         async def begin(run: Run) -> None:
             check_models(sources.modules.values(), run.models, launch.model)
+            self._check_workspace(launch.retry_of, launch)
             self._reuse(run)
             await lifecycle.start(run, lifecycle.first_load(run, sources))
 
         return await self._own(new_run_id(self.store, id), launch, around, begin)
+
+    async def queue(
+        self, launch: Launch, id: str | None = None, *, pool: str | None = None, git: str | None = None
+    ) -> str:
+        """Leave a new run to the workers, and return its id. With `git`, they clone from that remote."""
+        store = shared(self.store, "--queue")
+        from onyx_vm.cluster import queue
+
+        run = Run(new_run_id(store, id), launch, self.config, store, Surroundings())
+        self._reuse(run)
+        await queue.submit(store, run, _sources(launch), pool, git)
+        return run.id
+
+    def requeue(
+        self,
+        name: str,
+        *,
+        pool: str | None = None,
+        budget: Budget = None,
+        permissions: Permissions = _NO_MORE,
+    ) -> str:
+        """Leave a stopped run to the workers."""
+        store, record = shared(self.store, "--queue"), self.find(name)
+        from onyx_vm.cluster import queue
+
+        with queue.owning(store, record) as record:
+            queue.resubmit(store, record, self._amended(record.launch, budget, permissions), pool)
+        return record.id
 
     async def describe(self, launch: Launch) -> Loaded:
         """The program's name, description and parameters. It runs the top level, in the sandbox."""
@@ -137,10 +171,13 @@ class Onyx:
     ) -> Started:
         """Carry on a stopped run, from the source stored with it."""
         record = self.find(name)
-        if record.status in RESUMABLE and not Path(record.launch.workspace).is_dir():
-            raise HarnessError(f"The workspace of run {record.id}, {record.launch.workspace}, is gone.")
-        if record.status in LIVE or not self.store.claim(record.number):
-            raise HarnessError(f"Run {record.id} is already running in another process.")
+        stay = around and around.stay
+        if not stay and record.status in (*RESUMABLE, QUEUED):
+            self._check_workspace(record.id, record.launch)
+            if not Path(record.launch.workspace).is_dir():
+                raise HarnessError(f"The workspace of run {record.id}, {record.launch.workspace}, is gone.")
+        if (record.status in LIVE and record.status != QUEUED) or not self.store.claim(record.number):
+            raise AlreadyRunning(record.id)
         # It may have been resumed and ended since that look.
         record = self.find(record.id)
         launch = self._amended(record.launch, budget, permissions)
@@ -153,12 +190,16 @@ class Onyx:
                 )
             rows = read_rows(self.store, record.number, record.first_seq)
             check_models(rows[0].read(Load).modules, run.models, launch.model)
+            if stay:
+                await stay.arrive(run, rows)
             if run.surroundings.recall:
                 run.surroundings.recall(rows)
             run.journal.run, run.first_seq = record.number, record.first_seq
             update_run(self.store, record.number, status="running", outcome=None, launch=encode(launch))
             self._reuse(run, taken={row.read(Reused).step for row in rows if row.kind == Reused.kind})
             await replay.resume(run, rows)
+            if stay:
+                stay.settle_in(run)
 
         try:
             return await self._own(record.id, launch, around, begin)
@@ -234,6 +275,10 @@ class Onyx:
         record = self.find(name)
         signals.refuse_ended(record)
         send_signal(self.store, record.number, Signal("cancel"))
+        if self.store.in_queue(record.number):
+            from onyx_vm.cluster import queue
+
+            await queue.cancel(shared(self.store, "A queue"), record)
         while (record := self.find(record.id)).status in LIVE:
             await asyncio.sleep(signals.POLL_SECONDS)
         if record.status in RESUMABLE:
@@ -262,6 +307,16 @@ class Onyx:
                 await close()
 
         return Started(run, ending())
+
+    def _check_workspace(self, earlier: str | None, launch: Launch) -> None:
+        """On a shared store, a folder of the same path may be another machine's."""
+        if self.store.is_shared:
+            from onyx_vm.cluster import marks
+
+            if earlier:
+                marks.check_here(earlier, launch)
+            else:
+                launch.place = marks.marked(launch.workspace)
 
     def _reuse(self, run: Run, plan: Plan | None = None, taken: set[str] | None = None) -> None:
         if run.launch.retry_of and (record := get_run(self.store, run.launch.retry_of)):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +14,11 @@ from onyx_vm.records import RESUMABLE, Signal
 from onyx_vm.steps import matching
 from onyx_vm.store import Database
 from onyx_vm.store.journal import read_rows
-from onyx_vm.store.runs import LIVE, RunRecord, find_run, open_signals, send_signal, signal_outcome
+from onyx_vm.store.runs import LIVE, QUEUED, RunRecord, find_run, open_signals, send_signal, signal_outcome
 
 POLL_SECONDS = 0.02
+WAKE_SECONDS = 15
+"""How long to wait for a worker to take a run up."""
 MAX_TEXT = 1_000_000
 _WORDS = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
 
@@ -33,6 +36,7 @@ async def deliver(store: Database, record: RunRecord, signal: Signal) -> bool:
             f"The text is over the limit of {MAX_TEXT:,} characters. Name a file that holds it."
         )
     number = send_signal(store, record.number, signal)
+    deadline = time.monotonic() + WAKE_SECONDS
     while True:
         record = find_run(store, record.id)
         if (problem := signal_outcome(store, number)) is not None:
@@ -40,7 +44,8 @@ async def deliver(store: Database, record: RunRecord, signal: Signal) -> bool:
                 raise HarnessError(problem)
             return True
         refuse_ended(record)
-        if record.status not in LIVE:
+        unowned = record.status not in LIVE or record.status == QUEUED
+        if unowned and (time.monotonic() > deadline or not store.in_queue(record.number)):
             return False
         await asyncio.sleep(POLL_SECONDS)
 

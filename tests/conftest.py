@@ -2,6 +2,7 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support.postgres import PostgresServer, use_store
 from support.project import Project
 from support.server import ModelServer
 
@@ -48,3 +49,25 @@ def server(home):
     """A scripted model, set up as the default. Give it `server.script`."""
     with ModelServer() as server:
         yield server.configure(home)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def both_stores(request, home, server, monkeypatch):
+    """Runs a test once on each store: `@pytest.mark.usefixtures("both_stores")`."""
+    if request.param == "sqlite":
+        yield
+        return
+    postgres = request.getfixturevalue("postgres")
+    address, config = postgres.address(postgres.new_database()), server.config
+    use_store(home, address)
+    monkeypatch.setattr(
+        server, "config", lambda *args, **more: f'store = "{address}"\n{config(*args, **more)}'
+    )
+    yield
+    assert not (home / "onyx.db").exists()

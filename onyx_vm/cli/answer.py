@@ -20,7 +20,9 @@ def main(args: argparse.Namespace) -> int:
         record = onyx.find(args.run)
         if args.value is not None:
             taken = asyncio.run(onyx.answer(record.id, args.value, args.to))
-            say("Answered." if taken else f"Recorded. Carry on with: onyx resume {record.id}")
+            queued = onyx.store.in_queue(record.number)
+            later = "The run waits for a worker." if queued else f"Carry on with: onyx resume {record.id}"
+            say("Answered." if taken else f"Recorded. {later}")
         elif args.json:
             print_json(open_questions(onyx.store, record))
         else:

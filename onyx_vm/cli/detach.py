@@ -38,11 +38,15 @@ def relaunch() -> int:
         raise
 
 
-def leave(run: str, as_json: bool) -> None:
+def print_id(run: str, status: str, as_json: bool) -> None:
     if as_json:
-        print_json({"run": run, "status": "running", "result": None, "cost_usd": 0, "error": None})
+        print_json({"run": run, "status": status, "result": None, "cost_usd": 0, "error": None})
     else:
         print(run)
+
+
+def leave(run: str, as_json: bool) -> None:
+    print_id(run, "running", as_json)
     say(f"Run {run} goes on in the background. Watch it with: onyx trace {run} --follow")
     sys.stdout.flush()
     with open(os.devnull, "r+b") as nothing:

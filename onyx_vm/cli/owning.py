@@ -7,7 +7,7 @@ import os
 import shlex
 import signal
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from harness.confinement.policy import Permissions
@@ -55,7 +55,26 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--detach", action="store_true", help="go on in the background, and print the run's id"
     )
+    parser.add_argument("--queue", action="store_true", help="leave it to the workers, and print its id")
+    parser.add_argument("--pool", metavar="NAME", help="with --queue: the workers of that pool")
     add_permission_flags(parser)
+
+
+def wants_queue(args: argparse.Namespace) -> bool:
+    if not args.queue and (args.pool or getattr(args, "git", None)):
+        raise HarnessError("--pool and --git are for a run that goes to the workers. Add --queue.")
+    return bool(args.queue)
+
+
+def queue(args: argparse.Namespace, submit: Callable[[Onyx], Coroutine[Any, Any, str]]) -> int:
+    try:
+        with Onyx() as onyx:
+            id = asyncio.run(submit(onyx))
+    except HarnessError as error:
+        return report(not_started(error), args.json)
+    detach.print_id(id, "queued", args.json)
+    say(f"Run {id} is queued. Watch it with: onyx trace {id} --follow")
+    return 0
 
 
 def own(args: argparse.Namespace, begin: Begin) -> int:

@@ -20,8 +20,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    if args.all == bool(args.run) or (args.all and args.detach):
+    if args.all == bool(args.run) or (args.all and (args.detach or args.queue)):
         raise HarnessError("Name one run, or give --all, which stays in the foreground.")
+
+    async def submit(onyx: Onyx) -> str:
+        return onyx.requeue(
+            args.run, pool=args.pool, budget=args.budget, permissions=owning.permissions(args)
+        )
+
+    if owning.wants_queue(args):
+        return owning.queue(args, submit)
     if args.all:
         with Onyx() as onyx:
             return asyncio.run(_resume_all(onyx, args))

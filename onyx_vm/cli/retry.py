@@ -22,6 +22,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if args.dry_run:
         return _dry_run(args)
+    if owning.wants_queue(args):
+        return owning.queue(args, lambda onyx: onyx.queue(_launch(onyx, args), args.id, pool=args.pool))
 
     async def begin(onyx: Onyx, around: Surroundings) -> Started:
         return await onyx.start(_launch(onyx, args), around, args.id)

@@ -26,9 +26,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--input", metavar="JSON", help="inputs as a JSON object, @FILE or @- (standard input)"
     )
     parser.add_argument("--model", help="the default model of its agents")
-    parser.add_argument("--max-agents", type=_positive, metavar="N", help="agents at work at once")
+    parser.add_argument("--max-agents", type=positive, metavar="N", help="agents at work at once")
     parser.add_argument("--id", metavar="NAME", help="a name for the run")
     owning.add_flags(parser)
+    parser.add_argument(
+        "--git", metavar="REMOTE", help="with --queue: workers check HEAD out from that remote"
+    )
     parser.set_defaults(parser=parser)
 
 
@@ -38,6 +41,10 @@ def main(args: argparse.Namespace) -> int:
         return 0 if args.help else 2
     if args.help:
         return _describe(args.program)
+    if owning.wants_queue(args):
+        return owning.queue(
+            args, lambda onyx: onyx.queue(_launch(onyx, args), args.id, pool=args.pool, git=args.git)
+        )
 
     async def begin(onyx: Onyx, around: Surroundings) -> Started:
         return await onyx.start(_launch(onyx, args), around, args.id)
@@ -87,7 +94,7 @@ def _input(given: str) -> dict[str, Any]:
         raise HarnessError(f"--input {given[:60]} must be one JSON object, in UTF-8: {error}.") from None
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)

@@ -165,9 +165,7 @@ class AgentRun:
 
     async def _work(self, model: Model, file: AgentFile | None, started: list[Row]) -> Any:
         run, step, body = self.run, self.step, self.body
-        workspace = run.workspace.narrow(
-            cwd=body.cwd, read_only=body.type == "read", net=body.net, writable=body.writable
-        )
+        workspace = narrowed(run.workspace, body)
         tools = await self._tools(workspace, file)
         # A resumed agent keeps its prompt: the provider's cache and signatures hang on it.
         system = run.setup_of(started[-1]).system if started else self._system(workspace, tools, file)
@@ -252,6 +250,12 @@ class AgentRun:
             agent=file.name if file else None,
             memory=memory,
         )
+        if pool := self.run.pool_of(self.step):
+            from onyx_vm.cluster import errands
+
+            tools = [errands.on_pool(tool, self.run, self.step, pool) for tool in tools]
+        if stay := self.run.stay:
+            tools = [stay.tool(tool, self.run, self.step) for tool in tools]
         own = {function.name: self._program_tool(function) for function in body.functions}
         if self._main:
             own |= {tool.name: tool for tool in self._main.tools(workspace)}
@@ -338,6 +342,10 @@ class AgentRun:
         if self._has_slot:
             self._has_slot = False
             self.run.agents.slots.release()
+
+
+def narrowed(workspace: Workspace, body: RunAgent) -> Workspace:
+    return workspace.narrow(cwd=body.cwd, read_only=body.type == "read", net=body.net, writable=body.writable)
 
 
 def _drop_delivered(inbox: deque[str] | None, entries: list[Entry]) -> None:

@@ -134,7 +134,7 @@ async def watch(run: Run) -> None:
             await asyncio.sleep(POLL_SECONDS)
             if run.ended.done() or run.resuming:
                 continue
-            if run.store.changed():
+            if run.store.changed(run.number):
                 take_signals(run)
                 run.states.wake()
             # On two looks in a row, so that a task that was about to wake has had its turn.

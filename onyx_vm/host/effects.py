@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any
 
+from harness.confinement.workspace import Workspace
 from harness.errors import ConfigError, ToolError
 from harness.messages import storable
 from harness.redaction import redact
@@ -78,22 +79,26 @@ async def ask(run: Run, step: Step) -> Any:
 
 async def sh(run: Run, step: Step) -> tuple[int, str, str, bool]:
     body: protocol.Sh = step.body
-    if step.earlier(Began.kind) and not body.rerun:
-        shown = body.command if isinstance(body.command, str) else shlex.join(body.command)
-        raise _interrupted(f"`{shown[:200]}`", " If it is safe to repeat, pass rerun=True.")
-    async with run.command_slots:
-        await run.begin(step, Began())
-        try:
-            done = await run.workspace.run(
-                body.command,
-                timeout=body.timeout,
-                cwd=body.cwd,
-                env=body.env,
-                input=body.input,
-                using=body.using,
-            )
-        except ToolError as error:
-            raise StepError(CommandFailed, str(error)) from None
+    try:
+        if pool := run.pool_of(step):
+            from onyx_vm.cluster import errands
+
+            if done := await errands.sh(run, step, pool):
+                return done
+        elif body.rerun or not step.earlier(Began.kind):
+            async with run.command_slots:
+                await run.begin(step, Began())
+                return await run_command(run.workspace, body)
+    except ToolError as error:
+        raise StepError(CommandFailed, str(error)) from None
+    shown = body.command if isinstance(body.command, str) else shlex.join(body.command)
+    raise _interrupted(f"`{shown[:200]}`", " If it is safe to repeat, pass rerun=True.")
+
+
+async def run_command(workspace: Workspace, body: protocol.Sh) -> tuple[int, str, str, bool]:
+    done = await workspace.run(
+        body.command, timeout=body.timeout, cwd=body.cwd, env=body.env, input=body.input, using=body.using
+    )
     return done.code, redact(done.stdout), redact("\n".join([done.stderr, *done.notes])), done.timed_out
 
 

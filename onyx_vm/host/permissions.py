@@ -22,6 +22,8 @@ async def permit(run: Run, needs: list[str]) -> None:
         raise ConfigError(str(error)) from None
     if not lacking.flags():
         return
+    if run.stay:
+        run.stay.refuse_beyond(lacking)
     remembers = run.surroundings.remembers_approvals
     remembered = remembered_permissions(store, run.project) if remembers else Permissions()
     if flags := remembered.lacks(lacking).flags():

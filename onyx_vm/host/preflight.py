@@ -23,18 +23,14 @@ def check_models(modules: Iterable[Module], models: Models, chosen: str | None) 
                 keyword.arg: getattr(keyword.value, "value", keyword.value) for keyword in call.keywords
             }
             model = options.get("model")
-            if isinstance(model, str) and "on" not in options:
+            if isinstance(model, str):
                 try:
                     models.get(model)
                 except ConfigError as error:
                     raise SourceError(Problem(module.file, call.lineno, str(error))) from None
             if "prompt" not in options:
                 overridden = overridden or model is not None
-            elif (
-                model is None
-                and options.get("type", "general") in BUILT_IN
-                and not {None, "on"} & options.keys()
-            ):
+            elif model is None and options.get("type", "general") in BUILT_IN and None not in options:
                 needs_default = True
     if chosen or (needs_default and not overridden):
         models.get()

@@ -150,9 +150,11 @@ def _restore_steps(run: Run, history: History, after: dict[str, str]) -> None:
             run.mail.append(row.read(protocol.Message).text)
         elif row.step == run.top and row.kind == protocol.Interrupt.kind:
             run.cancelling = True
-    # To resume a run is to want it to move. A pause by one of its own handles stands.
-    if run.top in run.paused:
+    # To resume a run is to want it to move. A pause by one of its own handles stands, as does
+    # any pause when the run only changes worker.
+    if run.top in run.paused and not run.stay:
         run.journal.append(run.top, "", Paused(paused=False))
-    run.paused &= {*run.scopes, *run.steps} - {run.top}
+        run.paused.remove(run.top)
+    run.paused &= {*run.scopes, *run.steps}
     for prefix in history.closed:
         repls.close(run, prefix)

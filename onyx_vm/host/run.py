@@ -80,6 +80,7 @@ class Scope:
 
     budget: Budget
     model: str | None = None
+    pool: str | None = None
 
 
 class Run:
@@ -93,8 +94,9 @@ class Run:
         self.top = ""
         """The name of the top program, and so its step."""
         self.clock = around.clock
-        self.workspace = Workspace(Path(launch.workspace), launch.permissions)
-        self.project = str(project_root(self.workspace.root))
+        self.stay = stay = around.stay
+        self.workspace = Workspace(stay.root if stay else Path(launch.workspace), launch.permissions)
+        self.project = stay.project if stay else str(project_root(self.workspace.root))
         self.models = around.models or Models(config, launch.model)
         self.toolbox = Toolbox(config, self.models, JournalTranscripts(store, self.project))
         self.journal = Journal(store, self.clock.now, self._on_store_failure)
@@ -155,7 +157,9 @@ class Run:
 
     def adopt(self, load: Load) -> None:
         self.seed = load.seed
-        self.reads_inbox = any("inbox()" in module.text for module in load.modules if module.file == load.entry)
+        self.reads_inbox = any(
+            "inbox()" in module.text for module in load.modules if module.file == load.entry
+        )
 
     def prefix_of(self, step: str) -> str:
         return next((each for each in lineage(step) if each in self.prefixes), "") if self.prefixes else ""
@@ -232,10 +236,17 @@ class Run:
         outer = self.scope_of(name)
         budget = Budget(name, start.budget, outer.budget)
         budget.spent = self.spent_before.pop(name, budget.spent)
-        self.scopes[name] = Scope(budget, start.model or outer.model)
+        self.scopes[name] = Scope(budget, start.model or outer.model, start.on or outer.pool)
 
     def scope_of(self, step: str) -> Scope:
         return next((self.scopes[each] for each in lineage(step) if each in self.scopes), Scope(self.budget))
+
+    def pool_of(self, step: Step) -> str | None:
+        """Where the commands of an agent or an `sh` go, if not here."""
+        pool: str | None = step.body.on or self.scope_of(step.name).pool
+        if pool and not self.store.is_shared:
+            raise HarnessError("on= sends a step to a pool of workers, which needs a Postgres store.")
+        return pool
 
     # Steps
 
@@ -275,9 +286,8 @@ class Run:
 
     def perform(self, step: Step) -> None:
         try:
-            if getattr(step.body, "on", None):
-                raise HarnessError("on= sends a step to a pool of workers, which needs a Postgres store.")
-            value = HANDLERS[type(step.body)](self, step)
+            handler = HANDLERS[type(step.body)]
+            value = (self.stay.handler(handler, step) if self.stay else handler)(self, step)
         except Exception as error:
             return self._fail(step, error)
         if value is not None and inspect.iscoroutine(value):

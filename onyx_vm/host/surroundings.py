@@ -5,12 +5,15 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from harness.confinement.workspace import Workspace
 from harness.providers.catalog import Models
 from harness.tools.base import Tool
 from onyx_vm.store.journal import Row
+
+if TYPE_CHECKING:
+    from onyx_vm.cluster.stay import Stay
 
 LONGEST_NAP = 5.0
 
@@ -60,6 +63,8 @@ class Surroundings:
     waits_for_answers: bool = False
     """Stay alive for `onyx answer`, where the run would otherwise suspend."""
     main_agent: MainAgent | None = None
+    stay: "Stay | None" = None
+    """A worker's terms, and its own copy of the workspace."""
     clock: Clock = field(default_factory=Clock)
     models: Models | None = None
     """In place of those of the configuration."""

@@ -55,6 +55,8 @@ class Database(ABC):
 
     where: str
     """For messages, so it holds no password."""
+    is_shared = False
+    """Other machines may use it."""
 
     @abstractmethod
     def query(self, sql: str, *parameters: Any) -> list[Any]:
@@ -72,8 +74,8 @@ class Database(ABC):
         """Put all that is committed on disk. Called in a thread, while other writes go on."""
 
     @abstractmethod
-    def changed(self) -> bool:
-        """Whether another connection may have written since the last call."""
+    def changed(self, run: int) -> bool:
+        """Whether state, or that run's signals, may have been written since the last call for it."""
 
     @abstractmethod
     def claim(self, run: int) -> bool:
@@ -84,6 +86,13 @@ class Database(ABC):
 
     @abstractmethod
     def is_claimed(self, run: int) -> bool: ...
+
+    def fence(self, run: int) -> None:  # noqa: B027
+        """In a transaction: raise if the run has another owner by now. Only a lease can be lost."""
+
+    def in_queue(self, run: int) -> bool:
+        """Whether workers will take the run when it has no owner."""
+        return False
 
     @abstractmethod
     def reclaim_space(self) -> None: ...

@@ -125,6 +125,7 @@ class Journal:
 
     def _write(self) -> None:
         assert self.run is not None
+        self.store.fence(self.run)
         start = self.run * SPAN
         values: list[Any] = [(start + r.seq, r.time, r.kind, r.step, r.source, r.data) for r in self._rows]
         self.store.insert_many("INSERT INTO journal VALUES (?, ?, ?, ?, ?, ?)", values)

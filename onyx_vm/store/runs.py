@@ -16,7 +16,8 @@ from onyx_vm.records import RESUMABLE, Launch, Outcome, Signal
 from onyx_vm.store.database import SPAN, Database
 from onyx_vm.store.state import drop_scope, run_scope
 
-LIVE = ("running", "paused")
+QUEUED = "queued"
+LIVE = ("running", "paused", QUEUED)
 _COLUMNS = "number, id, program, project, status, created, updated, cost, first_seq, launch, outcome"
 _ID = re.compile(r"\w[\w.-]{0,99}")
 
@@ -28,7 +29,7 @@ class RunRecord:
     program: str
     project: str
     status: str
-    """An outcome's status, or one of `LIVE`. A run whose owner died reads as interrupted."""
+    """An outcome's status, or one of `LIVE`. A run whose owner died reads as interrupted, or as queued."""
     created: float
     updated: float
     cost: Decimal
@@ -53,10 +54,11 @@ class RunRecord:
 def _select(store: Database, rest: str, *parameters: object) -> list[RunRecord]:
     records = []
     for row in store.query(f"SELECT {_COLUMNS} FROM runs {rest}", *parameters):
-        if row[4] in LIVE and not store.is_claimed(row[0]):
+        if row[4] in LIVE and row[4] != QUEUED and not store.is_claimed(row[0]):
             # It may have ended properly between the two looks.
             row = store.query(f"SELECT {_COLUMNS} FROM runs WHERE number = ?", row[0])[0]
-            row = (*row[:4], "interrupted" if row[4] in LIVE else row[4], *row[5:])
+            if row[4] in LIVE:
+                row = (*row[:4], QUEUED if store.in_queue(row[0]) else "interrupted", *row[5:])
         record = RunRecord(*row)
         record.cost = Decimal(record.cost)
         records.append(record)

@@ -23,7 +23,7 @@ class Sqlite(Database):
         self.where = str(path or ":memory:")
         self._path = path
         self._claims: dict[int, int] = {}
-        self._data_version = 0
+        self._seen: dict[int, tuple[int, int]] = {}
         self._log: int | None = None
         try:
             if path:
@@ -94,9 +94,11 @@ class Sqlite(Database):
         except OSError as error:
             raise self._failed(error) from None
 
-    def changed(self) -> bool:
-        before, self._data_version = self._data_version, self.query("PRAGMA data_version")[0][0]
-        return bool(before != self._data_version)
+    def changed(self, run: int) -> bool:
+        # Several runs may share this connection, and `data_version` counts only the writes of others.
+        now = (self.query("PRAGMA data_version")[0][0], self._connection.total_changes)
+        before, self._seen[run] = self._seen.get(run), now
+        return before != now
 
     def claim(self, run: int) -> bool:
         if self._path is None:
@@ -110,6 +112,7 @@ class Sqlite(Database):
         return False
 
     def release(self, run: int) -> None:
+        self._seen.pop(run, None)
         if run in self._claims:
             os.close(self._claims.pop(run))
 

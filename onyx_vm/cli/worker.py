@@ -1,0 +1,52 @@
+"""Take runs, and steps sent with on=, from the shared Postgres store. SIGTERM hands the runs back.
+
+A worker uses its own keys and config.toml, and takes no run that needs more than it allows.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import time
+
+from onyx_vm.cli import owning
+from onyx_vm.cli.output import clock_time, say
+from onyx_vm.cli.run import positive
+from onyx_vm.service import Onyx
+from onyx_vm.store import shared
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--pool", action="append", metavar="NAME", help="serve this pool, and not `default`")
+    parser.add_argument(
+        "--concurrency", type=positive, default=8, metavar="N", help="runs at once, and steps at once (8)"
+    )
+    parser.add_argument(
+        "--park-after",
+        type=positive,
+        default=30,
+        metavar="SECONDS",
+        help="a run that will sleep longer than this gives up its place (30)",
+    )
+    owning.add_permission_flags(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    with Onyx() as onyx:
+        store = shared(onyx.store, "`onyx worker`")
+        from onyx_vm.cluster import jobs
+        from onyx_vm.cluster.worker import Worker
+
+        pools = [jobs.checked_pool(pool) for pool in args.pool or [jobs.DEFAULT_POOL]]
+        worker = Worker(onyx, store, onyx.permitted(owning.permissions(args)), args.park_after, _log)
+
+        async def serve() -> None:
+            owning.on_stop_signals(worker.stop)
+            await worker.serve(pools, args.concurrency)
+
+        asyncio.run(serve())
+    return 0
+
+
+def _log(text: str) -> None:
+    with contextlib.suppress(OSError):
+        say(f"{clock_time(time.time())} {text}")

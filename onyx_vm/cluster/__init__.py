@@ -1,0 +1,1 @@
+"""Many machines: workers that take runs and steps from a shared Postgres store."""

@@ -1,0 +1,226 @@
+"""A workspace that travels as commits.
+
+Commands work in an ordinary clone. Beside it, out of their reach, is a bare repository, the keeper. It
+takes the snapshots, and it alone talks to the remote, so no setting or hook of the clone's meets a
+credential. All git runs in the sandbox.
+"""
+
+import asyncio
+import os
+import re
+import shutil
+import socket
+import tempfile
+from pathlib import Path
+
+import msgspec
+
+from harness.confinement.policy import Permissions, real_path
+from harness.confinement.workspace import Workspace
+from harness.errors import HarnessError, ToolError
+from onyx_vm.cluster.marks import WorkspaceMissing
+from onyx_vm.records import Place
+
+FOLDER = "onyx-checkouts"
+GIT_SECONDS = 1800
+TRIES = 3
+SHOWN = 20
+
+_ENV = {
+    "GIT_ALLOW_PROTOCOL": "file:ssh:https:http:git",
+    "GIT_TERMINAL_PROMPT": "0",
+    "GIT_AUTHOR_NAME": "Onyx",
+    "GIT_AUTHOR_EMAIL": "onyx@localhost",
+    "GIT_COMMITTER_NAME": "Onyx",
+    "GIT_COMMITTER_EMAIL": "onyx@localhost",
+}
+_CACHE = re.compile(r"(^|/)__pycache__/|\.pyc$")
+
+_PUBLISHED = """
+fail() { echo "$1" >&2; exit 1; }
+url=$(git remote get-url -- "$1") && commit=$(git rev-parse --verify -q HEAD) || fail "It needs a commit."
+[ -n "$(git for-each-ref --contains HEAD "refs/remotes/$1/")" ] || fail "HEAD is not on $1. Push it first."
+changed=$(git status --porcelain -- :/ ':(top,exclude)*.program.py' | head -5)
+[ -z "$changed" ] || fail "A worker would lack these changes. Commit and push them first: $changed"
+printf '%s\\n' "$url" "$commit" "$(git symbolic-ref -q --short HEAD)" "$(git rev-parse --show-toplevel)"
+"""
+# $1 is the snapshot to check out, $2 the commit that the clone's HEAD was at, and $3 its branch.
+_RESTORE = """
+git --git-dir=keeper update-ref refs/heads/restored "$1"
+git init -q work && cd work
+git fetch -q ../keeper restored && git read-tree -u --reset "$1"
+if [ -n "$3" ]; then git symbolic-ref HEAD "refs/heads/$3"; git update-ref HEAD "$2"
+else git update-ref --no-deref HEAD "$2"; fi
+git reset -q
+cd .. && git --git-dir=keeper read-tree "$1"
+"""
+# $1 is the last snapshot, and $2 the message. Prints the snapshot, HEAD, the branch, and what it lacks.
+_SNAPSHOT = """
+kept() { git --git-dir=keeper --work-tree=work -c core.quotePath=false "$@"; }
+head=$(git -C work rev-parse HEAD) commit=$1
+kept cat-file -e "$head" 2>/dev/null || kept fetch -q --no-recurse-submodules work "$head"
+kept add -A 2>/dev/null || kept add -A
+tree=$(kept write-tree)
+if kept merge-base --is-ancestor "$head" "$commit"; then :
+elif kept merge-base --is-ancestor "$commit" "$head"; then commit=$head
+else commit=$(kept commit-tree --no-gpg-sign -p "$commit" -p "$head" -m "$2" "$tree"); fi
+[ "$tree" = "$(kept rev-parse "$commit^{tree}")" ] ||
+    commit=$(kept commit-tree --no-gpg-sign -p "$commit" -m "$2" "$tree")
+printf '%s\\n' "$commit" "$head" "$(git -C work symbolic-ref -q --short HEAD)"
+kept ls-files --others --ignored --exclude-standard --directory
+kept ls-files --stage | sed -n 's/^160000[^\t]*\t//p' | while read -r path; do
+    [ ! -e "work/$path/.git" ] || echo "the repository $path"; done
+git -C work for-each-ref --format='%(refname)' | grep -vxF "$(git -C work symbolic-ref -q HEAD)" || :
+git -C work worktree list --porcelain | sed -n '1d; s/^worktree /the worktree /p'
+"""
+_APPLY = """
+git --git-dir=keeper diff-tree -p --binary "$1" "$2" > keeper/patch
+[ ! -s keeper/patch ] || (cd work && git --git-dir=../keeper --work-tree=. apply ../keeper/patch)
+"""
+
+
+class WorkspaceIncomplete(WorkspaceMissing):
+    """The run had made something that no commit holds."""
+
+
+def branch_of(run: str) -> str:
+    return f"onyx/{run}"
+
+
+async def published(workspace: Workspace, remote: str) -> Place:
+    """Where a worker finds what is checked out in this workspace."""
+    reader = workspace.narrow(read_only=True)
+    done = await reader.run(["sh", "-c", _PUBLISHED, "sh", remote], timeout=GIT_SECONDS)
+    if done.code:
+        raise HarnessError(f"--git {remote} cannot be used. {done.stderr.strip()}")
+    url, commit, branch, top = done.stdout.splitlines()
+    if re.match(r"https?://[^/]*@", url):
+        raise HarnessError(f"The address of {remote} holds a login, which would be stored. Remove it.")
+    if _is_path(url := url.removeprefix("file://")):
+        url = real_path(url, top)
+    folder = os.path.relpath(workspace.root, top)
+    return Place(remote=url, commit=commit, head=commit, branch=branch, folder=folder)
+
+
+def _is_path(url: str) -> bool:
+    return ":" not in url.partition("/")[0]
+
+
+def _access(url: str, allowed: Permissions) -> tuple[Permissions, list[str]]:
+    """What it takes to reach the remote, and the credential to lend."""
+    if _is_path(url):
+        return Permissions(write=(url,)), []
+    if url.startswith("https://github.com/") and allowed.github:
+        return Permissions(github=True), ["github"]
+    if url.startswith(("https://", "http://", "git://")):
+        return Permissions(net=True), []
+    return Permissions(ssh=True), ["ssh"]
+
+
+class Checkout:
+    """Keeps `place` up to date with what is on the remote."""
+
+    def __init__(self, place: Place, run: str, allowed: Permissions) -> None:
+        self.place = place
+        needed, self._lent = _access(place.remote, allowed)
+        if flags := allowed.lacks(needed).flags():
+            raise HarnessError(f"To reach {place.remote}, the worker needs: {' '.join(flags)}")
+        os.makedirs(FOLDER, exist_ok=True)
+        self.folder = Path(tempfile.mkdtemp(prefix=f"{run}-", dir=FOLDER)).resolve()
+        self.root = self.folder / "work" / place.folder
+        self.whole = True
+        """Whether the remote has all that is here."""
+        self._branch = branch_of(run)
+        self._turn = asyncio.Lock()
+        self._local = Workspace(self.folder, Permissions(unconfined=allowed.unconfined))
+        self._online = Workspace(self.folder, needed.union(self._local.permissions))
+
+    @property
+    def where(self) -> str:
+        return f"{self.folder / 'work'} on {socket.gethostname()}"
+
+    async def restore(self, *, exactly: bool = False) -> None:
+        """From the tip of the run's branch, which may be one step ahead of what was recorded."""
+        place = self.place
+        await self._run(self._local, ["git", "init", "-q", "--bare", "keeper"])
+        tip = await self._talk("ls-remote", f"refs/heads/{self._branch}")
+        await self._talk("fetch", f"refs/heads/{self._branch}" if tip else "+refs/heads/*:refs/remote/*")
+        start = tip.split()[0] if tip and not exactly else place.commit
+        try:
+            await self._git("merge-base", "--is-ancestor", place.commit, start)
+        except WorkspaceMissing:
+            raise WorkspaceMissing(
+                f"The run's workspace is the commit {place.commit}, which {place.remote} does not have"
+                f"{f' on {self._branch}' * bool(tip)}. Push it there."
+            ) from None
+        await self._script(_RESTORE, start, place.head, place.branch)
+        if not self.root.is_dir() or not self.root.resolve().is_relative_to(self.folder / "work"):
+            raise WorkspaceMissing(f"The commit {start} has no folder {place.folder}.")
+        place.commit = start
+
+    async def take_branch(self, *, contested: bool) -> None:
+        """Nothing is ever forced, so after one new commit an earlier owner's push can only fail."""
+        commit = self.place.commit
+        if contested:
+            message = "Carry on with another worker"
+            commit = await self._git("commit-tree", "-p", commit, "-m", message, f"{commit}^{{tree}}")
+        await self._talk("push", f"{commit}:refs/heads/{self._branch}")
+        self.place.commit = commit
+
+    async def save(self, message: str, branch: str | None = None) -> bool:
+        """Returns whether `place` has changed."""
+        async with self._turn:
+            place, before, self.whole = self.place, msgspec.structs.replace(self.place), False
+            printed = await self._script(_SNAPSHOT, place.commit, message)
+            commit, head, on, *others = f"{printed}\n".split("\n")
+            if commit != place.commit:
+                await self._talk("push", f"{commit}:refs/heads/{branch or self._branch}")
+            place.commit, place.head, place.branch = commit, head, on
+            place.left_out = [each for each in others if each and not self._is_cache(each)][:SHOWN]
+            place.host = self.where if place.left_out else ""
+            self.whole = not place.left_out
+            return place != before
+
+    async def bring_in(self, branch: str, base: str, commit: str) -> None:
+        """Apply what changed from `base` to `commit`, all of it or nothing."""
+        async with self._turn:
+            await self._talk("fetch", f"refs/heads/{branch}")
+            await self._script(_APPLY, base, commit)
+
+    async def drop_branch(self, branch: str) -> None:
+        await self._talk("push", f":refs/heads/{branch}")
+
+    def _is_cache(self, path: str) -> bool:
+        return bool(_CACHE.search(path)) or os.path.exists(self.folder / "work" / path / "CACHEDIR.TAG")
+
+    async def close(self) -> None:
+        self._local.close()
+        self._online.close()
+        if self.whole:
+            await asyncio.to_thread(shutil.rmtree, self.folder, ignore_errors=True)
+
+    async def _git(self, *words: str) -> str:
+        return await self._run(self._local, ["git", "--git-dir=keeper", *words])
+
+    async def _script(self, script: str, *arguments: str) -> str:
+        return await self._run(self._local, ["sh", "-ec", script, "sh", *arguments])
+
+    async def _talk(self, action: str, ref: str) -> str:
+        argv = ["git", "--git-dir=keeper", action, "-q", "--", self.place.remote, ref]
+        for wait in range(TRIES - 1):
+            try:
+                return await self._run(self._online, argv)
+            except WorkspaceMissing:
+                await asyncio.sleep(2 * wait + 0.5)
+        return await self._run(self._online, argv)
+
+    async def _run(self, workspace: Workspace, argv: list[str]) -> str:
+        lent = self._lent if workspace is self._online else []
+        try:
+            done = await workspace.run(argv, timeout=GIT_SECONDS, env=_ENV, using=lent)
+        except ToolError as error:
+            raise WorkspaceMissing(f"git could not be run: {error}") from None
+        if done.code:
+            said = " ".join([done.stderr.strip()[-1000:], *done.notes])
+            raise WorkspaceMissing(f"git failed, with {self.place.remote}: {said}")
+        return done.stdout.removesuffix("\n")

@@ -1,0 +1,80 @@
+"""Copying a SQLite store into Postgres, in one transaction."""
+
+import contextlib
+from collections import Counter
+
+from harness.errors import HarnessError
+from onyx_vm.cluster.marks import marked
+from onyx_vm.protocol import encode
+from onyx_vm.records import Place
+from onyx_vm.store.database import SPAN, Database
+from onyx_vm.store.postgres import Postgres
+from onyx_vm.store.runs import (
+    LIVE,
+    RunRecord,
+    list_runs,
+    remember_permissions,
+    remembered_permissions,
+)
+
+BATCH = 500
+_RUN = "id, program, project, status, created, updated, cost, first_seq, outcome"
+
+
+def copy_store(source: Database, target: Postgres) -> Counter[str]:
+    """Returns how much was copied. The source keeps all that it has."""
+    counts = Counter(runs=0, journal=0, namespaces=0, state=0)
+    # The source's write lock keeps it still meanwhile.
+    with source.transaction(), target.transaction(repeatable=False):
+        target.query("SET LOCAL idle_in_transaction_session_timeout = 0")
+        runs = list_runs(source)[::-1]
+        if live := [run.id for run in runs if run.status in LIVE]:
+            raise HarnessError(f"Nothing was copied. Stop these runs first: {', '.join(live)}.")
+        for run in runs:
+            number = _copy_run(source, target, run)
+            counts.update(runs=1, journal=_copy_range(source, target, "journal", run.number, number))
+        for old, *values in source.query("SELECT number, scope, name, schema, initial FROM namespaces"):
+            what = f"the state {values[1]!r} of {values[0]}"
+            number = _insert(target, "namespaces", "scope, name, schema, initial", values, what)
+            counts.update(namespaces=1, state=_copy_range(source, target, "state", old, number))
+        for (project,) in source.query("SELECT project FROM grants"):
+            both = remembered_permissions(source, project).union(remembered_permissions(target, project))
+            remember_permissions(target, project, both)
+    return counts
+
+
+def _copy_run(source: Database, target: Postgres, run: RunRecord) -> int:
+    # A run whose folder is gone gets a mark that no folder has.
+    run.launch.place = Place(mark="none", host="the machine that it was copied from")
+    with contextlib.suppress(HarnessError):
+        run.launch.place = marked(run.launch.workspace)
+    if run.number > 1:
+        # Learning remembers how far it has read by these numbers, so keep them where they are free.
+        sql = "SELECT setval('runs_number_seq', ?) FROM runs_number_seq WHERE last_value < ?"
+        target.query(sql, run.number - 1, run.number)
+    values = [*source.query(f"SELECT {_RUN} FROM runs WHERE number = ?", run.number)[0], encode(run.launch)]
+    number = _insert(target, "runs", f"{_RUN}, launch", values, f"a run {run.id!r}")
+    signals = source.query(
+        "SELECT ?, data, outcome FROM signals WHERE run = ? ORDER BY number", number, run.number
+    )
+    target.insert_many("INSERT INTO signals (run, data, outcome) VALUES (?, ?, ?)", signals)
+    return number
+
+
+def _insert(target: Postgres, table: str, columns: str, values: list[object], what: str) -> int:
+    sql = f"INSERT INTO {table} ({columns}) VALUES ({', '.join('?' * len(values))})"
+    if not (inserted := target.query(f"{sql} ON CONFLICT DO NOTHING RETURNING number", *values)):
+        raise HarnessError(f"Nothing was copied: {target.where} already has {what}.")
+    number: int = inserted[0][0]
+    return number
+
+
+def _copy_range(source: Database, target: Postgres, table: str, old: int, new: int) -> int:
+    """The rows of one run or namespace, under its new number."""
+    count, last, shift = 0, old * SPAN, (new - old) * SPAN
+    sql = f"SELECT * FROM {table} WHERE id > ? AND id < ? ORDER BY id LIMIT {BATCH}"
+    while rows := source.query(sql, last, (old + 1) * SPAN):
+        insert = f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})"
+        target.insert_many(insert, [(id + shift, *rest) for id, *rest in rows])
+        count, last = count + len(rows), rows[-1][0]
+    return count

@@ -1,0 +1,92 @@
+"""A real PostgreSQL server on a free loopback port, in a temporary folder."""
+
+import glob
+import itertools
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+from support.needs import missing
+
+PASSWORD = "correct-horse-battery"
+
+
+def _program(name):
+    found = [*sorted(glob.glob(f"/usr/lib/postgresql/*/bin/{name}")), shutil.which(name)]
+    return next(filter(None, found), None) or missing("PostgreSQL is not installed")
+
+
+class PostgresServer:
+    """With `durable`, commits wait for the disk, as on a real server."""
+
+    def __init__(self, durable=False):
+        _program("initdb")
+        self._names = itertools.count()
+        # Postgres refuses to run as root.
+        self._user = "postgres" if os.geteuid() == 0 else None
+        self.folder = Path(tempfile.mkdtemp(prefix="onyx-postgres-"))
+        (self.folder / "password").write_text(PASSWORD)
+        if self._user:
+            shutil.chown(self.folder, self._user)
+            shutil.chown(self.folder / "password", self._user)
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self._run("initdb", "-U", "onyx", "-A", "password", "--pwfile", "password", "-E", "UTF8", "-N")
+        with (self.folder / "data/postgresql.conf").open("a") as settings:
+            settings.write(
+                f"port = {self.port}\nlisten_addresses = '127.0.0.1'\nunix_socket_directories = ''\n"
+                f"fsync = {'on' if durable else 'off'}\n"
+            )
+        self.start()
+
+    def _run(self, name, *words):
+        done = subprocess.run(
+            [_program(name), "-D", "data", *words],
+            cwd=self.folder,
+            env={"PATH": os.environ["PATH"], "LC_ALL": "C"},
+            user=self._user,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    def start(self):
+        self._run("pg_ctl", "-w", "-l", "log", "start")
+
+    def stop(self, mode="immediate"):
+        """`immediate` is a crash: the next start recovers from the log."""
+        self._run("pg_ctl", "-w", "-m", mode, "stop")
+
+    def address(self, database, port=None, password=PASSWORD):
+        return f"postgresql://onyx:{password}@127.0.0.1:{port or self.port}/{database}"
+
+    def sql(self, database, statement):
+        import psycopg
+
+        with psycopg.connect(self.address(database), autocommit=True, options="-c search_path=onyx") as link:
+            cursor = link.execute(statement)
+            return cursor.fetchall() if cursor.description else []
+
+    def new_database(self):
+        name = f"store{next(self._names)}"
+        self.sql("postgres", f"CREATE DATABASE {name}")
+        return name
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if (self.folder / "data/postmaster.pid").exists():
+            self.stop()
+        shutil.rmtree(self.folder)
+
+
+def use_store(home, address):
+    """Set `store` in that $ONYX_HOME's config.toml, keeping the rest."""
+    config = home / "config.toml"
+    lines = config.read_text().splitlines() if config.exists() else []
+    kept = [line for line in lines if not line.startswith("store =")]
+    config.write_text("\n".join([f'store = "{address}"', *kept, ""]))
