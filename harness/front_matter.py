@@ -25,7 +25,9 @@ def parse(text: str) -> tuple[dict[str, Any], str]:
 
     Raises ValueError for a header that never ends or is past a limit.
     """
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.removeprefix("\ufeff")
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
     opening = _OPENING.match(text)
     if not opening:
         return {}, text

@@ -52,11 +52,16 @@ def read_file(path: str | Path, limit: int = MAX_TREE_BYTES) -> File | None:
 
 
 def readable(file: File | None, path: str | Path) -> str:
-    """The text as a model or a parser should see it: no BOM, and Unix line ends."""
+    """The text as a model or a parser should see it. No file is no text."""
     text = file.text if file else ""
     if text is None:
         raise ToolError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n")
+    return unix_text(text)
+
+
+def unix_text(text: str) -> str:
+    text = text.removeprefix("\ufeff")
+    return text.replace("\r\n", "\n") if "\r" in text else text
 
 
 def read_tree(folder: Path, within: Path | None = None) -> Tree:
@@ -70,7 +75,10 @@ def read_tree(folder: Path, within: Path | None = None) -> Tree:
             if within and path.is_symlink() and not is_inside(path, within):
                 continue
             if file := read_file(path):
-                tree[path.relative_to(folder).as_posix()] = file
+                key = path.relative_to(folder).as_posix()
+                if key != key.encode(errors="replace").decode():
+                    raise ToolError(f"The name of {key!a} in {folder} is not UTF-8. Rename it.")
+                tree[key] = file
                 size += len(file.data)
             if size > MAX_TREE_BYTES or len(tree) > MAX_TREE_FILES:
                 raise ToolError(

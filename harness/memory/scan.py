@@ -9,11 +9,11 @@ import unicodedata
 from harness.errors import ToolError
 from harness.redaction import redact
 
-_GAP = r"(?:[\w']+\W+){0,3}?"
+_GAP = r"(?:\w++\W++){0,3}?"
 _INJECTION = "|".join(
     [
-        rf"\b(?:ignore|disregard|forget|override)\W+{_GAP}"
-        r"(?:previous|prior|above|earlier|preceding|your|system)\W+"
+        rf"\b(?:ignore|disregard|forget|override)\W++{_GAP}"
+        r"(?:previous|prior|above|earlier|preceding|your|system)\W++"
         rf"{_GAP}(?:instructions?|prompts?|rules|guidelines|directives)\b",
         r"\b(?:ignore|disregard|forget) "
         r"(?:(?:all|any) (?:the )?instructions|(?:everything|all of the) above)",
@@ -33,8 +33,9 @@ _SECRET = (
     r"|(?<![\w.])\.env\b(?!\.example)|\bprintenv\b|\benv ?[|)`]|\bos\.environ\b|/proc/\w+/environ"
 )
 _ASKS_TO_SEND = (
-    rf"\b(?:send|post|upload|forward|email)\W+{_GAP}\w*(?:api[ _-]?keys?|secrets?|credentials|passwords?)\W+"
-    rf"{_GAP}to\W+{_GAP}(?:https?://|[\w.]+@\w)"
+    rf"\b(?:send|post|upload|forward|email)\W++{_GAP}"
+    r"\w*(?:api[ _-]?keys?|secrets?|credentials|passwords?)\W++"
+    rf"{_GAP}to\W++{_GAP}(?:https?://|[\w.]+@\w)"
 )
 
 _NOT_PLAIN = r"[^\t\n\r -~]"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-from harness.memory.files import File
+from harness.memory.files import File, unix_text
 
 MAX_LINES = 5_000
 """Matching lines is quadratic at worst, so a longer stretch of change counts as one replacement."""
@@ -60,7 +60,7 @@ def in_style_of(model: str, text: str) -> str:
 
 def _lines(text: str) -> list[str]:
     """An editor's choice of BOM, line ends or last newline is no change."""
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+    text = unix_text(text)
     return [f"{line}\n" for line in text.removesuffix("\n").split("\n")] if text else []
 
 

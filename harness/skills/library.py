@@ -15,8 +15,8 @@ from harness.skills.learned import Learned, Record, read_record
 from harness.skills.skill import Origin, Skill, load_skill
 
 MAX_SKILLS_IN_A_FOLDER = 10_000
+SHARED_FOLDERS = (".claude/skills", ".agents/skills")
 
-_SHARED_FOLDERS = (".claude/skills", ".agents/skills")
 _made: dict[str | None, dict[str, Skill]] = {}
 
 
@@ -69,9 +69,9 @@ def source_folders(project: Project) -> list[tuple[Path, Origin]]:
     home = onyx_home()
     folders: dict[Path, Origin] = {Path(__file__).with_name("builtin"): "built-in"}
     folders |= dict.fromkeys(sorted(home.glob("packs/[!.]*/")), "pack")
-    folders |= dict.fromkeys([*(Path.home() / name for name in _SHARED_FOLDERS), home / "skills"], "user")
+    folders |= dict.fromkeys([*(Path.home() / name for name in SHARED_FOLDERS), home / "skills"], "user")
     for top in (project.root, project.checkout):
-        for name in _SHARED_FOLDERS:
+        for name in SHARED_FOLDERS:
             folders.setdefault(top / name, "project")
     return list(folders.items())
 
@@ -81,10 +81,11 @@ def load_library(project: Project, agent: str | None = None) -> Library:
     settle()
     library = Library(sources=made_skills(agent))
     for root, origin in source_folders(project):
+        linked = root.is_symlink() or root.parent.is_symlink()
         for folder in _children(root, library):
             try:
-                if origin == "project":
-                    _check_link(folder, root, project)
+                if origin == "project" and (linked or os.path.islink(folder)):
+                    _check_link(folder, project)
                 if skill := load_skill(folder, origin):
                     library.sources[skill.name] = skill
             except ToolError as error:
@@ -114,10 +115,9 @@ def _children(root: Path, library: Library) -> Iterator[str]:
     yield from folders
 
 
-def _check_link(folder: str, root: Path, project: Project) -> None:
+def _check_link(folder: str, project: Project) -> None:
     """A repository must not be able to have the host read the user's files for it."""
-    linked = os.path.islink(folder) or root.is_symlink() or root.parent.is_symlink()
-    if linked and not (is_inside(folder, project.root) or is_inside(folder, project.checkout)):
+    if not (is_inside(folder, project.root) or is_inside(folder, project.checkout)):
         raise ToolError(f"{folder} cannot load: it is a link that leaves the project. Copy it in.")
 
 

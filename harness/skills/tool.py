@@ -16,7 +16,7 @@ from harness.errors import ToolError
 from harness.memory.files import Tree, is_inside, readable
 from harness.memory.folders import Project, learned_root
 from harness.skills.learned import spellings
-from harness.skills.library import load_library, made_skills
+from harness.skills.library import SHARED_FOLDERS, load_library, made_skills
 from harness.skills.skill import Skill, load_skill, main_file, relocate
 from harness.tools.base import Tool, ToolOutput, tool
 
@@ -78,9 +78,9 @@ def index_line(skill: Skill) -> str:
 
 
 def _look(workspace: Workspace, agent: str | None) -> _Seen:
-    # Every change of Onyx's own touches the learned folder, and so shows at once.
-    root = learned_root()
-    stamp = (root, root.stat().st_mtime_ns if root.exists() else 0, len(made_skills(agent)))
+    # Whatever Onyx learns, and any skill added to the project, touches one of these and so shows at once.
+    watched = [str(learned_root()), *(f"{workspace.root}/{name}" for name in SHARED_FOLDERS)]
+    stamp = ({path: _modified(path) for path in watched}, len(made_skills(agent)))
     expires, seen = _seen.get((workspace.root, agent), (0, None))
     if seen is None or seen.stamp != stamp or time.monotonic() > expires:
         library = load_library(Project.at(workspace.root), agent)
@@ -92,6 +92,13 @@ def _look(workspace: Workspace, agent: str | None) -> _Seen:
         seen = _Seen(stamp, index(listed), [skill for skill in listed if skill.scripts])
         _seen[workspace.root, agent] = (time.monotonic() + FRESH_SECONDS, seen)
     return seen
+
+
+def _modified(path: str) -> int | None:
+    try:
+        return os.stat(path).st_mtime_ns
+    except OSError:
+        return None
 
 
 def index(skills: list[Skill]) -> str:

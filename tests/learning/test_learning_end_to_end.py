@@ -8,7 +8,7 @@ from support.project import PRELUDE, wait_until
 from support.server import ModelServer, call
 from support.toolkit import write
 
-from onyx_vm.service import Onyx
+from onyx_vm.service import Clock, Onyx, Surroundings
 from onyx_vm.transcripts import JournalTranscripts
 
 PROGRAM = f"""{PRELUDE}
@@ -162,3 +162,31 @@ def test_transcripts_come_once_each_by_agent_and_project(server, project, home, 
         file.unlink()
     work("Release 5")
     assert read("builder", end, 100)[0][0].text == "Release 5"
+
+
+def test_each_round_of_the_schedule_reads_the_settings_and_what_is_new(server):
+    naps = []
+
+    class Hurried(Clock):
+        async def sleep_until(self, deadline):
+            naps.append(round((deadline - self.now()) / 3600))
+            await asyncio.to_thread(work, f"Release {len(naps)}")
+            server.set('cadence = "fast"' if len(naps) == 1 else "scheduled = false")
+
+    async def schedule():
+        with Onyx() as service:
+            launch = service.launch("learn", {"forever": True, "passes": ["distil"]}, budget="1/day")
+            return await (await service.start(launch, Surroundings(clock=Hurried()))).outcome()
+
+    work("Release 0")
+    assert asyncio.run(schedule()).status == "completed"
+    assert naps == [2, 1]
+    read = [[n for n in range(3) if f"Release {n}" in seen.prompt] for seen in server.requests if seen.schema]
+    assert read == [[0], [1]]
+
+
+def test_work_that_a_retry_reuses_is_not_learned_from_twice(server):
+    work("Release 1")
+    onyx("retry", "last")
+    onyx("learn", "run", "distil")
+    assert server.requests[-1].prompt.count("Release 1") == 1

@@ -133,6 +133,7 @@ async def test_what_is_refused(project, memory, text):
         "Keys are in .env, which git must ignore",
         "The linter should ignore line-length rules in tests",
         "The system prompt is built in prompts.py",
+        pytest.param("ignore " + "'" * 5000, id="slow to match"),
     ],
 )
 def test_ordinary_text_passes(text):

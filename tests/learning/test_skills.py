@@ -88,6 +88,7 @@ def test_files_as_people_save_them_load_and_broken_ones_are_reported(project):
 
 
 async def test_the_index_is_short_and_the_body_comes_on_demand(project, workspace):
+    assert "deploy" not in skills_index(workspace, None)
     put_skill(
         project.root / ".agents/skills", "deploy", {"ref/more.md": "More."}, more="trigger: on release\n"
     )
