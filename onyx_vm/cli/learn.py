@@ -9,6 +9,7 @@ from typing import Any
 import stdlib_programs
 from harness.errors import ConfigError
 from harness.learning import review
+from harness.learning.passes import Learner
 from harness.learning.settings import PASSES, LearningSettings
 from harness.memory.folders import Project
 from harness.memory.history import history, undo
@@ -24,7 +25,7 @@ SHOWN_CHARS = 90
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(action=_status)
+    parser.set_defaults(action=_status, agent=None)
     parser.add_argument("--json", action="store_true", help="the same as status --json")
     actions = parser.add_subparsers(metavar="COMMAND")
 
@@ -40,6 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     run.add_argument("--agent", metavar="NAME", help="only for this agent")
     start = command(_start, "run rounds in the background, at the set cadence")
     for each in (run, start):
+        each.add_argument("--model", help="the model, if no `deep` role is set")
         each.add_argument("--budget", metavar="DOLLARS", help="default: `budget` under [learning]")
     command(_stop, "end the schedule")
     command(_queue, "list the proposals that wait for review")
@@ -96,19 +98,24 @@ def _status(args: argparse.Namespace) -> None:
     print(plain("\n".join(f"{name:<11}{value}" for name, value in status.items())))
 
 
-def _ready(onyx: Onyx, *switches: str) -> LearningSettings:
+def _ready(onyx: Onyx, args: argparse.Namespace, *switches: str) -> LearningSettings:
+    """Refuse now what would otherwise fail in every pass, and on a schedule unseen."""
     settings = _settings(onyx)
     for switch in ("enabled", *switches):
         if not getattr(settings, switch):
             raise ConfigError(f"`{switch}` is false under [learning] in config.toml. Set it to true first.")
+    models = Models(onyx.config, args.model)
+    models.get("deep")
+    Learner(args.project, settings, models).plan(agent=args.agent)
     return settings
 
 
 def _run(args: argparse.Namespace) -> int:
     async def begin(onyx: Onyx, around: Surroundings) -> Started:
-        default = _ready(onyx).budget
+        settings = _ready(onyx, args)
         wanted = {"passes": args.passes, "agent": args.agent}
-        return await onyx.start(onyx.launch(PROGRAM, wanted, budget=args.budget or default), around)
+        launch = onyx.launch(PROGRAM, wanted, model=args.model, budget=args.budget or settings.budget)
+        return await onyx.start(launch, around)
 
     with Onyx() as onyx:
         outcome = asyncio.run(owning.attend(onyx, begin))
@@ -123,15 +130,16 @@ def _run(args: argparse.Namespace) -> int:
 
 def _start(args: argparse.Namespace) -> int:
     async def begin(onyx: Onyx, around: Surroundings) -> Started:
-        settings = _ready(onyx, "scheduled")
-        Models(onyx.config).get("deep")  # With no model it would fail unseen, round after round.
+        settings = _ready(onyx, args, "scheduled")
         for earlier in _schedules(onyx):
             if earlier.status in LIVE:
                 raise ConfigError(f"Learning is on its schedule already, as run {earlier.id}.")
             await onyx.cancel(earlier.id)
         budget = str(args.budget or settings.budget)
         daily = budget if budget == "none" else f"{budget.removesuffix('/day')}/day"
-        return await onyx.start(onyx.launch(PROGRAM, {"forever": True}, budget=daily), around)
+        return await onyx.start(
+            onyx.launch(PROGRAM, {"forever": True}, model=args.model, budget=daily), around
+        )
 
     args.detach = True
     return owning.own(args, begin)

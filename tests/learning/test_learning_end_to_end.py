@@ -119,6 +119,7 @@ def test_at_the_budget_a_pass_is_skipped_and_its_transcript_waits(server):
     assert outcome["status"] == "skipped" and "budget" in outcome["report"][0] and server.count == before
     onyx("learn", "run", "distil")
     assert "Release 1" in server.requests[-1].prompt
+    assert "There are: builder" in onyx("learn", "run", "--agent", "bilder", status=2).stderr
     server.set("enabled = false")
     assert "`enabled` is false" in onyx("learn", "run", status=2).stderr
 
