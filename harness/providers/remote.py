@@ -142,10 +142,12 @@ class RemoteProvider(Provider):
                 raise
         return await self._send_as(renewed, url, body)
 
+    def _headers(self, key: str | None) -> dict[str, str]:
+        return {"content-type": "application/json", "user-agent": "onyx", **self._dialect.headers(key)}
+
     async def _send_as(self, key: str | None, url: httpx.URL, body: bytes | None) -> httpx.Response:
-        headers = {"content-type": "application/json", "user-agent": "onyx", **self._dialect.headers(key)}
         method, extensions = "POST" if body else "GET", {"timeout": self._timeout}
-        request = httpx.Request(method, url, headers=headers, content=body, extensions=extensions)
+        request = httpx.Request(method, url, headers=self._headers(key), content=body, extensions=extensions)
         try:
             response = await self._server.client.send(request, stream=True)
         except httpx.RequestError as error:

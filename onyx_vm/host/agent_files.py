@@ -10,7 +10,8 @@ from harness.confinement.workspace import Workspace
 from harness.errors import ConfigError, ToolError
 from onyx_vm.source.loader import SHIPPED
 
-BUILT_IN = ("general", "read")
+EXTERNAL = ("claude-code", "codex")
+BUILT_IN = ("general", "read", *EXTERNAL)
 MAX_BYTES = 1_000_000
 
 # What the files in .claude/agents call things. Their other tools have no counterpart, and are left out.

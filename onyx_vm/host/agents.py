@@ -6,7 +6,7 @@ import asyncio
 import functools
 import hashlib
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +21,7 @@ from harness.session import repair
 from harness.tools.base import Tool
 from harness.tools.files import read_image
 from onyx_vm import errors
-from onyx_vm.host.agent_files import BUILT_IN, AgentFile, find_agent
+from onyx_vm.host.agent_files import BUILT_IN, EXTERNAL, AgentFile, find_agent
 from onyx_vm.host.budget import Budget
 from onyx_vm.host.meter import StepMeter
 from onyx_vm.host.step import Step, StepError
@@ -145,7 +145,7 @@ class AgentRun:
     async def perform(self) -> Any:
         run, step = self.run, self.step
         file = run.agents.file(self.body.type)
-        model = run.models.get(run.agents.model_name(step))
+        model = self._model()
         await self._take_slot()
         try:
             started = step.earlier(AgentStart.kind)
@@ -163,6 +163,14 @@ class AgentRun:
             step.inbox = None
             self._drop_slot()
 
+    def _model(self) -> Model:
+        name = self.run.agents.model_name(self.step)
+        if self.body.type not in EXTERNAL:
+            return self.run.models.get(name)
+        from harness.external import KINDS
+
+        return KINDS[self.body.type].model(self.run.models, name, self.body.model)
+
     async def _work(self, model: Model, file: AgentFile | None, started: list[Row]) -> Any:
         run, step, body = self.run, self.step, self.body
         workspace = narrowed(run.workspace, body)
@@ -172,7 +180,12 @@ class AgentRun:
         prompt, steps = await self._restore(workspace)
         self._record_start(model, system, tools, file)
         assert step.inbox is not None
-        agent = Agent(
+        make: Callable[..., Agent] = Agent
+        if body.type in EXTERNAL and model.endpoint:
+            from harness.external.agent import ExternalAgent
+
+            make = functools.partial(ExternalAgent, kind=body.type, workspace=workspace)
+        agent = make(
             model,
             system,
             tools,
@@ -276,6 +289,10 @@ class AgentRun:
         else:
             own = (_SYSTEM.format(cwd=workspace.cwd) + _READ_ONLY * (self.body.type == "read")) * bool(tools)
         added = self.run.toolbox.instructions(workspace, tools, agent=file.name if file else None)
+        if self.body.type in EXTERNAL and tools:
+            from harness.external import KINDS
+
+            own += KINDS[self.body.type].instructions(workspace)
         return "\n\n".join(filter(None, (own, added, self._main and self._main.instructions(workspace))))
 
     def _record_start(self, model: Model, system: str, tools: list[Tool], file: AgentFile | None) -> None:

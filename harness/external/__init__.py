@@ -1,0 +1,67 @@
+"""Other makers' agents. This module imports none of their SDKs."""
+
+import contextlib
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from harness.config import Api
+from harness.confinement.workspace import Workspace
+from harness.errors import ConfigError, ToolError
+from harness.providers.base import Model
+from harness.providers.catalog import ROLES, Models
+from harness.testing import ScriptedProvider
+from harness.tokens import clip
+from harness.tools.files import read_text
+
+MOST_NOTES_TOKENS = 10_000
+_OWN_TOOLS = " Your usual built-in tools are turned off: use those that you are given in their place."
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    """Also the name of its extra."""
+    sdk: str
+    api: Api
+    vendors: tuple[str, ...]
+    """The first of these that is set up serves it, when the default model has another API."""
+    notes: tuple[str, ...]
+    """The files in which a project instructs it. The first that exists is read."""
+
+    def model(self, models: Models, name: str | None, asked: str | None) -> Model:
+        """The model `name`, or one that fits unless this very one was `asked` for. Raises ConfigError.
+
+        A test's scripted model is returned as it is, with no endpoint, and runs without the program.
+        """
+        model = models.get(name)
+        if isinstance(model.provider, ScriptedProvider):
+            return model
+        if find_spec(self.sdk) is None:
+            raise ConfigError(f"type={self.name!r} needs its SDK:\n  pip install 'onyx-vm[{self.name}]'")
+        if model.endpoint and model.endpoint.api == self.api:
+            return model
+        for vendor in map(models.vendors.__getitem__, self.vendors) if asked in (None, *ROLES) else ():
+            if vendor.api == self.api and models.is_set_up(vendor):
+                return models.get(f"{vendor.name}/{vendor.default_model}")
+        variable = models.vendors[self.vendors[0]].api_key_env
+        raise ConfigError(
+            f"type={self.name!r} speaks only the {self.api} API, and {model.name} does not. Give it a "
+            f'model= whose provider has api = "{self.api}", or give it none and export {variable}.'
+        )
+
+    def instructions(self, workspace: Workspace) -> str:
+        """For the end of the system prompt. The program cannot read the project's notes itself."""
+        for name in self.notes:
+            with contextlib.suppress(ToolError):
+                notes = clip(read_text(workspace, name).removeprefix("\ufeff"), MOST_NOTES_TOKENS)
+                return f"{_OWN_TOOLS}\n\nThe project's instructions, from {name}:\n\n{notes}"
+        return _OWN_TOOLS
+
+
+KINDS = {
+    kind.name: kind
+    for kind in (
+        Kind("claude-code", "claude_agent_sdk", "anthropic", ("anthropic",), ("CLAUDE.md", "AGENTS.md")),
+        Kind("codex", "openai_codex", "openai-responses", ("openai", "codex"), ("AGENTS.md",)),
+    )
+}

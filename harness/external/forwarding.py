@@ -1,0 +1,84 @@
+"""Sends a request that an agent's program wrote, with the real key and within what was reserved for it."""
+
+from collections.abc import AsyncIterator
+from dataclasses import replace
+
+import httpx
+import msgspec
+
+from harness.providers.base import Conversation, Request
+from harness.providers.failures import ServerFailure
+from harness.providers.history import Json, encode
+from harness.providers.remote import RemoteProvider
+
+# Lists of what passes, because a new field may change the price, as a faster tier or a server's tool does.
+_FIELDS = (
+    *("system", "messages", "metadata", "thinking", "context_management", "output_config", "temperature"),
+    *("instructions", "input", "parallel_tool_calls", "reasoning", "include", "text"),
+)
+_HEADERS = ("anthropic-beta", "user-agent", "x-app", "originator")
+_LEAST_THINKING = 1_024
+
+
+class Forwarding(RemoteProvider):
+    def __init__(self, provider: RemoteProvider) -> None:
+        super().__init__(provider._server, provider._dialect.model)
+        self.path = self._dialect.path
+        self.received = bytearray()
+        """The last reply, as its server sent it."""
+        self._written: Json = {}
+        self._passed_on: dict[str, str] = {}
+
+    def history(self, request: Request) -> list[Json]:
+        """The request's messages as the items of its API."""
+        items: list[Json] = msgspec.json.decode(self._own_body(request))[self._dialect.history_field.decode()]
+        return items
+
+    def take(self, request: Request, headers: dict[str, str], body: bytes) -> int:
+        """Send this in place of `request`. Returns the most tokens that the program can have added to it."""
+        self._passed_on = {name: headers[name] for name in _HEADERS if name in headers}
+        self._written = {name: value for name, value in msgspec.json.decode(body).items() if name in _FIELDS}
+        return max(len(self._body(request)) - len(self._own_body(request)), 0)
+
+    def _own_body(self, request: Request) -> bytes:
+        return self._dialect.body(replace(request, conversation=Conversation()), {"stream": True})[0]
+
+    def _body(self, request: Request) -> bytes:
+        body = self._written | self._dialect.fields(replace(request, effort=None, schema=None))
+        if tools := self._dialect.head(request)[0]["tools"]:
+            body["tools"] = tools  # Whole: a program simplifies the schemas that it is given.
+        if wanted := (body.get("thinking") or {}).get("budget_tokens"):
+            budget = min(wanted, request.max_output * 3 // 4)
+            body["thinking"] = body["thinking"] | {"budget_tokens": budget}
+            if budget < _LEAST_THINKING:
+                del body["thinking"]
+                body.pop("context_management", None)
+        return encode(body)
+
+    def _headers(self, key: str | None) -> dict[str, str]:
+        return super()._headers(key) | self._passed_on
+
+    async def _begin(self, request: Request) -> tuple[httpx.Response, int]:
+        try:
+            response = await self._send(self._url, self._body(request))
+        except ServerFailure as failure:
+            raise self._explain(failure) from None
+        assert isinstance(response.stream, httpx.AsyncByteStream)
+        response.stream = copying = _Copying(response.stream)
+        self.received = copying.copy
+        # The digest of no request of ours, so that signed thinking is left out of those.
+        return response, -1
+
+
+class _Copying(httpx.AsyncByteStream):
+    def __init__(self, stream: httpx.AsyncByteStream) -> None:
+        self.copy = bytearray()
+        self._stream = stream
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for chunk in self._stream:
+            self.copy += chunk
+            yield chunk
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()

@@ -1,0 +1,104 @@
+"""One life of an agent's program: it is started on a conversation, and kept while that only grows."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
+
+from harness.errors import AgentStopped
+from harness.external.relay import Posted, Relay
+from harness.messages import Assistant, ToolResult
+from harness.providers.base import Model, Request
+from harness.providers.history import Json, is_json_object
+from harness.redaction import redact
+
+PATIENCE_SECONDS = 120
+"""For the program's own work between a reply and its next request."""
+FOREVER_MS = 2_000_000_000
+"""For its time limits: it gets a reply only when the tools have run."""
+
+Program = Callable[["Turn"], Awaitable[str]]
+"""Runs the program for one turn, and returns why that ended. Cancelling it ends the process."""
+
+
+class Turn:
+    def __init__(self, model: Model, request: Request, history: list[Json], path: str, parent: str) -> None:
+        self.model, self.request, self.history = model, request, history
+        self.relay = Relay(f"/v1{path}")
+        self._folder = tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True)
+        self.home = Path(self._folder.name)
+        """Where it keeps its settings. It holds nothing of the user's or the project's."""
+        self.cwd = self.home / "work"
+        """Empty, so that it obeys no project's hooks, settings or git configuration."""
+        self.cwd.mkdir()
+        self._results: dict[str, ToolResult] = {}
+        self._task: asyncio.Task[str] | None = None
+
+    def environment(self, own: Mapping[str, str]) -> dict[str, str]:
+        """The SDKs lay this over their own process's environment, so each variable there is blanked."""
+        home = str(self.home)
+        return dict.fromkeys(os.environ, "") | {"HOME": home, "TMPDIR": home, "PATH": home, **own}
+
+    def result(self, call_id: str) -> ToolResult:
+        """For the program's tool call. The loop has run it already."""
+        return self._results.pop(call_id, None) or ToolResult(call_id, "", "Unknown call.", is_error=True)
+
+    async def begin(self, program: Program, name: str) -> Posted:
+        """Start the program, and return its first request."""
+        await self.relay.open()
+        self._task = asyncio.create_task(self._run(program))
+        if posted := await self._next():
+            return posted
+        why = self._task.result() if self._task.done() else f"It was silent for {PATIENCE_SECONDS} s."
+        raise AgentStopped("failed", f"{name} made no model request. {redact(why)[-2000:]}")
+
+    async def go_on(self, request: Request, received: bytes) -> Posted | None:
+        """Give the program its reply and the results, and return its next request.
+
+        None if it has to be started again: `request` holds more than that, or it went its own way.
+        """
+        count = len(self.request.messages)
+        if request.messages[:count] != self.request.messages or self._posted.reply.done():
+            return None
+        reply, *rest = request.messages[count:] or [None]
+        results = [each for each in rest if isinstance(each, ToolResult)]
+        if not (isinstance(reply, Assistant) and reply.stop == "end" and results and results == rest):
+            return None
+        # It never sees a call of any other tool, so it cannot run one of its own.
+        ours = {tool.name for tool in request.tools}
+        if not all(call.name in ours and is_json_object(call.arguments) for call in reply.calls):
+            return None
+        self.request, self._results = request, {result.call_id: result for result in results}
+        self._posted.reply.set_result(received)
+        posted = await self._next()
+        return None if self._results else posted
+
+    async def aclose(self) -> None:
+        try:
+            if self._task:
+                self.relay.close()
+                self._task.cancel()
+                await asyncio.wait([self._task])
+        finally:
+            self._folder.cleanup()
+
+    async def _run(self, program: Program) -> str:
+        try:
+            return await program(self)
+        except Exception as error:  # The SDKs raise many kinds, and each means that the turn is over.
+            return f"{type(error).__name__}: {error}"
+
+    async def _next(self) -> Posted | None:
+        assert self._task
+        coming = asyncio.create_task(self.relay.posted.get())
+        try:
+            await asyncio.wait(
+                [coming, self._task], timeout=PATIENCE_SECONDS, return_when=asyncio.FIRST_COMPLETED
+            )
+        finally:
+            came = not coming.cancel()
+        if not came:
+            return None
+        self._posted = coming.result()
+        return self._posted
