@@ -27,7 +27,8 @@ _BODIES: dict[str, list[type[Struct]]] = {
     for module in (protocol, records)
     for body in vars(module).values()
     if isinstance(body, type) and issubclass(body, Body) and body is not Body
-} | {"message": [User, Assistant, Summary], "tool_call": [ToolResult]}
+}
+_BODIES |= {"message": [User, Assistant, Summary], "tool_call": [ToolResult]}
 _ADDED: dict[str, dict[str, Any]] = {
     "run_start": {"format": {"const": FORMAT}},
     "tool_call": {"arguments": {}},

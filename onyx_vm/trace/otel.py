@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from harness.errors import HarnessError
 from harness.messages import Assistant, Entry, Summary, Text, Thinking, ToolCall, ToolResult, User
@@ -65,9 +65,11 @@ class Spans:
 
         resource = Resource.create({"service.name": "onyx"}).merge(OTELResourceDetector().detect())
         self.provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self.exporter: Any = _Counting(OTLPSpanExporter())
+        self.exporter = _Counting(OTLPSpanExporter())
         queue = None if os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") else QUEUE
-        self.provider.add_span_processor(BatchSpanProcessor(self.exporter, max_queue_size=queue))
+        self.provider.add_span_processor(
+            BatchSpanProcessor(cast("SpanExporter", self.exporter), max_queue_size=queue)
+        )
         self.made = 0
         self._tracer = self.provider.get_tracer("onyx")
         self._content = os.environ.get(CONTENT, "").lower() in ("true", "span_only", "span_and_event")
@@ -99,7 +101,7 @@ class Spans:
             self._span(node)
         elif node.end is not None:
             self._end(node, node.end, node.status)
-            if node.parent and node.kind != "repl":
+            if node.parent:
                 self._tree.forget(node)
         elif not node.parent:
             self._span(node)

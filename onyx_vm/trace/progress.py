@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 BUSY_SECONDS, IDLE_SECONDS = 0.1, 1.0
 MOST_STEPS = 30
+_ENDINGS = frozenset(("result", "program_end", "repl_end", "repl_lost", "checkpoint"))
 _UNSEEN = frozenset(("state_read", "state_update", "state_write", "state", "timer"))
 
 
@@ -132,7 +133,7 @@ class Progress:
 
     def _add(self, row: Row) -> Node | None:
         node = self.tree.add(row)
-        if node and node.end and row.kind in ("result", "program_end", Checkpoint.kind) and node.parent:
+        if node and node.parent and row.kind in _ENDINGS:
             self._finished.append(node)
             if len(self._finished) > MOST_STEPS:
                 self.tree.forget(self._finished.popleft())
@@ -159,7 +160,8 @@ class Progress:
         """What is at work, then what ended last, then the queue. Its cost does not grow with the run."""
         tree, live = self.tree, self.tree.outcome is None
         now = time.time() if live else tree.time
-        room = max(1, min(MOST_STEPS, screen.height - 5))
+        width, height = screen.measure()
+        room = max(1, min(MOST_STEPS, height - 5))
         finished = [node for node in reversed(self._finished) if node.kind != Checkpoint.kind]
         chosen: dict[str, Node] = {}
         for node in (*islice(tree.open.values(), room), *finished, *islice(tree.queued.values(), room)):
@@ -168,7 +170,7 @@ class Progress:
                 chosen |= new
         status = "paused" if tree.top and tree.top.step in tree.paused else "running"
         nodes = sorted(chosen.values(), key=lambda node: node.seq)
-        lines = [heading(tree, status, now), *table(tree, nodes, now, live=live, width=screen.width)]
+        lines = [heading(tree, status, now), *table(tree, nodes, now, live=live, width=width)]
         if tree.agents.total() > sum(node.kind == "agent" for node in nodes):
             lines.append([(_agent_counts(tree, live), "dim")])
         return lines
@@ -177,7 +179,7 @@ class Progress:
 def _checkpoint(row: Row, node: Node) -> str:
     with suppress(ValueError, RecursionError):
         body = row.read(Checkpoint)
-        parts = (body.message or body.name, body.data is not None and brief(body.data))
+        parts = (body.message or body.name, "" if body.data is None else brief(body.data))
         return " ".join(filter(None, parts))
     return node.title
 

@@ -58,7 +58,9 @@ def _rebuild(trace: Trace, before: list[Row], sent: ModelRequest) -> Request:
     if sent.purpose == "compaction":
         # If a turn was tried on these same entries, the server refused it as too long.
         tried = [row.read(ModelRequest) for row in before if row.kind == ModelRequest.kind]
-        needed = any(each.purpose == "turn" and each.entries == sent.entries for each in tried)
+        needed = agent.compact or any(
+            each.purpose == "turn" and each.entries == sent.entries for each in tried
+        )
         request = summary_request_for(request, entries, sent.model, setup.window, sent.max_output, needed)
     else:
         request.effort = agent.effort

@@ -1,5 +1,6 @@
 """The bottom of a terminal, redrawn in place. It imports rich, so a pipe never imports it."""
 
+import os
 import sys
 from typing import TextIO
 
@@ -18,13 +19,11 @@ class Screen:
         self._live: Live | None = None
         self.can_redraw = self._console.is_interactive
 
-    @property
-    def width(self) -> int:
-        return self._console.width
-
-    @property
-    def height(self) -> int:
-        return self._console.height
+    def measure(self) -> tuple[int, int]:
+        """Asks the terminal: rich would believe a stale $LINES, and too tall a frame cannot be erased."""
+        width, height = os.get_terminal_size(self._console.file.fileno())
+        size = self._console.size = (width or 80, height or 24)
+        return size
 
     def draw(self, above: list[Line], frame: list[Line]) -> None:
         """The lines `above` stay, and scroll away."""

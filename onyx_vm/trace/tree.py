@@ -191,6 +191,12 @@ class Tree:
             self.agents[node.status] += 1
         return node
 
+    def _result(self, row: Row) -> Node | None:
+        node = self.open.get(row.step)
+        # A REPL's result only says that it is ready. It lasts until it is closed.
+        is_ready = node and node.kind == protocol.OpenRepl.kind and not _decode_ending(row.data).error
+        return None if is_ready else self._end(row)
+
     def _end(self, row: Row) -> Node | None:
         node = self.open.pop(row.step, None) or self.queued.pop(row.step, None)
         if node is None:
@@ -290,7 +296,9 @@ _TAKERS: dict[str, Callable[[Tree, Row], Node | None]] = {
     "program": Tree._begin,
     "state_write": Tree._begin,
     "program_end": Tree._end,
-    "result": Tree._end,
+    "repl_end": Tree._end,
+    "repl_lost": Tree._end,
+    "result": Tree._result,
     "agent_start": Tree._start,
     "began": Tree._start,
     "waiting": Tree._wait,

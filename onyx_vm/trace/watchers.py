@@ -47,4 +47,8 @@ class Watchers:
         assert self._spans
         if row.kind == Opened.kind and row.read(Opened).resumed:
             self._spans.recall(read_rows(run.store, run.number, run.first_seq))
-        self._spans.observe(row)
+        try:
+            self._spans.observe(row)
+        except Exception:
+            # The journal must take the row whatever becomes of its span.
+            _log.exception("No span was made for row %d of run %s.", row.seq, run.id)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from jsonpointer import resolve_pointer
 
 from onyx_vm import patches
 from onyx_vm.records import StateWrite
@@ -71,18 +72,12 @@ def _fill(namespace: Namespace, wanted: dict[int, Write]) -> None:
             value = msgspec.json.decode(msgspec.json.encode(initial)) if value is None else value
             patch = patches.diff(value, patch[0]["value"])
         for operation in patch[:MOST_CHANGES]:
-            old = None if operation["op"] == "add" else _text(_at(value, operation["path"]))
+            old = None if operation["op"] == "add" else _text(resolve_pointer(value, operation["path"]))
             new = None if operation["op"] == "remove" else _text(operation["value"])
             write.changes.append(Change(operation["path"] or "/", old, new))
             value = patches.apply(value, [operation])
         write.left_out = len(patch[MOST_CHANGES:])
         value = patches.apply(value, patch[MOST_CHANGES:])
-
-
-def _at(value: Any, path: str) -> Any:
-    from jsonpointer import resolve_pointer  # type: ignore[import-untyped]
-
-    return resolve_pointer(value, path)
 
 
 def _text(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""The page's server. It answers only a request that has the token, and that the page itself could have made."""
+"""The page's server. It answers only requests that have the token, and that the page could have made."""
 
 import asyncio
 import functools
