@@ -11,7 +11,7 @@ from harness.errors import ConfigError
 from harness.prices import Price
 from harness.providers.catalog import Models
 from harness.providers.price_list import listed_models
-from onyx_vm.cli.output import print_json, print_table, say
+from onyx_vm.cli.output import print_json, say, table_text
 
 
 class Row(Struct):
@@ -34,16 +34,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     settings = Settings.load()
     models = Models(settings)
-    rows = _listed(models, args.all) | _configured(models, settings)
-    shown = sorted(rows.values(), key=lambda row: (not row.roles, row.name))
-    shown = [row for row in shown if args.filter.lower() in row.name.lower()]
+    shown = _matching(models, settings, args.filter, args.all)
     if args.json:
         print_json(shown)
     elif shown:
-        print_table(("model", "$ in", "$ out", "$ cached", "context", "note"), map(_cells, shown))
+        print(_table(shown))
     if not shown:
         say(_why_none(models, args.filter))
     return 0
+
+
+def table_of_models(text: str) -> str:
+    settings = Settings.load()
+    return _table(_matching(Models(settings), settings, text, everything=False))
+
+
+def _table(rows: list[Row]) -> str:
+    return table_text(("model", "$ in", "$ out", "$ cached", "context", "note"), map(_cells, rows))
+
+
+def _matching(models: Models, settings: Settings, text: str, everything: bool) -> list[Row]:
+    rows = _listed(models, everything) | _configured(models, settings)
+    ordered = sorted(rows.values(), key=lambda row: (not row.roles, row.name))
+    return [row for row in ordered if text.lower() in row.name.lower()]
 
 
 def _listed(models: Models, everything: bool) -> dict[str, Row]:

@@ -33,9 +33,13 @@ def print_json(value: object, *, indent: int = 0) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(table_text(header, rows))
+
+
+def table_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     cells = [header, *([" ".join(plain(str(cell)).split()) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def clock_time(seconds: float) -> str:

@@ -1,0 +1,38 @@
+"""Where a session shows things when there is no terminal: results on standard output, the rest on error."""
+
+import os
+from collections.abc import Iterable
+
+from onyx_vm.cli.output import plain, say
+from onyx_vm.trace.outline import Line
+
+
+class Display:
+    width = 100
+
+    def __init__(self, *, prints_results: bool = True) -> None:
+        self._prints_results = prints_results
+
+    def note(self, text: str, style: str = "dim", *, one_line: bool = False) -> None:
+        """With `one_line`, a terminal cuts it to its width."""
+        say(text)
+
+    def table(self, lines: Iterable[Line]) -> None:
+        self.result("\n".join("".join(text for text, _ in line) for line in lines))
+
+    def result(self, text: str, style: str = "") -> None:
+        if self._prints_results:
+            print(plain(text) if os.isatty(1) else text, flush=True)
+
+    def stream(self, text: str) -> None:
+        """The next piece of a reply."""
+
+    def end_stream(self) -> None:
+        """The reply is whole, or was broken off."""
+
+    def reply(self, text: str, *, final: bool) -> None:
+        """The whole of a reply, whether or not it was streamed."""
+        (self.result if final else self.note)(text)
+
+    def refresh(self) -> None:
+        """What the status line says may have changed."""

@@ -1,0 +1,93 @@
+"""What the main agent has that no other does: the project's instructions, three tools and two skills."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+from msgspec import Meta
+
+from harness.confinement.workspace import Workspace
+from harness.errors import HarnessError, ToolError
+from harness.memory.folders import CHAT
+from harness.skills.library import add_builtin
+from harness.tools.base import Tool, tool
+from onyx_vm.guide import authoring_guide
+from onyx_vm.host.repls import ConfinedSources
+from onyx_vm.host.surroundings import MainAgent
+from onyx_vm.source.loader import locate
+
+if TYPE_CHECKING:
+    from onyx_vm.chat.session import Session
+
+MAIN = f"{CHAT}/main"
+MAX_INSTRUCTION_CHARS = 100_000
+
+
+def main_agent(session: Session) -> MainAgent:
+    add_builtin(
+        "programs",
+        "The Onyx API. Load it before you write or change a *.program.py file, or a cell of any length.",
+        authoring_guide,
+        agent=CHAT,
+    )
+    add_builtin("models", "The models that can be used here, with their prices.", models_table, agent=CHAT)
+    return MainAgent(MAIN, _instructions, lambda workspace: _tools(session, workspace))
+
+
+def models_table(text: str = "") -> str:
+    from onyx_vm.cli.models import table_of_models
+
+    return (
+        f"{table_of_models(text)}\nPrices are dollars for a million tokens. `model=` takes a name or a role."
+    )
+
+
+def _instructions(workspace: Workspace) -> str:
+    """Each AGENTS.md from the top of the checkout down to the working folder."""
+    folders = [workspace.root, *workspace.root.parents]
+    top = next((at for at, folder in enumerate(folders) if (folder / ".git").exists()), 0)
+    parts = []
+    for folder in reversed(folders[: top + 1]):
+        for path in sorted(folder.glob("[aA][gG][eE][nN][tT][sS].[mM][dD]"))[:1]:
+            try:
+                # A link must not bring a secret into the prompt. Above the workspace, none is followed.
+                real = workspace.resolve(str(path)) if folder == workspace.root else path
+                if real.is_symlink() or not real.is_file():
+                    raise ToolError("It is not a plain file.")
+                with real.open(encoding="utf-8-sig") as file:
+                    text = file.read(MAX_INSTRUCTION_CHARS).strip()
+                    text += "\n\n(The rest is left out. Read it in the file.)" * bool(file.read(1))
+            except (ToolError, OSError, ValueError) as error:
+                text = f"(This file could not be read. Tell the user. {error})"
+            parts.append(f"# The project's instructions, from {path}\n\n{text}")
+    return "\n\n".join(parts)
+
+
+def _tools(session: Session, workspace: Workspace) -> list[Tool]:
+    def check(program: Annotated[str, Meta(description="The program's path or name.")]) -> str:
+        """Find a program's mistakes without running it: syntax, forbidden constructs, imports and types."""
+        from onyx_vm.check import problems_in
+
+        sources = ConfinedSources(workspace)
+        try:
+            sources.add(locate(program, workspace.root)[0])
+            problems = problems_in(sources)
+        except HarnessError as error:
+            raise ToolError(str(error)) from None
+        return "\n".join(f"InvalidProgram: {problem}" for problem in problems) or "No mistakes were found."
+
+    async def runs() -> str:
+        """The agents and programs at work in the background, with what each is doing and has cost."""
+        return "\n".join("".join(text for text, _ in line) for line in session.steps_at_work())
+
+    async def answer(
+        text: Annotated[str, Meta(description="Text, or JSON where the question gives a schema.")],
+        asker: Annotated[str, Meta(description="Whose question. The oldest, if left out.")] = "",
+    ) -> str:
+        """Pass the user's answer on to a background program that has asked a question."""
+        try:
+            return f"Answered: {session.answer(text, asker)}"
+        except HarnessError as error:
+            raise ToolError(str(error)) from None
+
+    return [tool(check, read_only=True), tool(runs, read_only=True), tool(answer)]

@@ -1,0 +1,307 @@
+"""What a chat and a REPL share: one run, the orders sent to it, and the commands that begin with a slash."""
+
+import asyncio
+import re
+import shlex
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from harness.confinement.policy import Permissions
+from harness.errors import HarnessError
+from onyx_vm.chat.background import Background, News, short_name
+from onyx_vm.chat.display import Display
+from onyx_vm.cli.run import read_words
+from onyx_vm.host import control
+from onyx_vm.host.process import start_early
+from onyx_vm.host.run import Run
+from onyx_vm.protocol import Failure, Message, Print, Result
+from onyx_vm.records import RESUMABLE, Signal
+from onyx_vm.service import Onyx, Started, Surroundings
+from onyx_vm.signals import MAX_TEXT, read_answer
+from onyx_vm.source.loader import SHIPPED, did_you_mean, program_name, visible_programs
+from onyx_vm.steps import matching
+from onyx_vm.store.journal import Row
+from onyx_vm.store.runs import RunRecord, list_runs
+from onyx_vm.trace import outline
+from onyx_vm.trace.tree import Tree
+from onyx_vm.trace.words import counted, dollars
+
+ORDERS_VERSION = 1
+"""A continued session runs the program that was stored with it, which must understand today's orders."""
+LISTED_STEPS = 40
+
+COMMAND = re.compile(r"/([\w-]+)(?:\s+(.*))?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Command:
+    action: Callable[[str], object]
+    purpose: str
+    takes: str = ""
+
+
+class Session(ABC):
+    name: ClassVar[str]
+    """Of its command, its program and its run's top step."""
+
+    def __init__(self, onyx: Onyx, display: Display) -> None:
+        self.onyx, self.display = onyx, display
+        self.tree = Tree()
+        self.background = Background()
+        self.around = Surroundings([self._observe], self._recall)
+        self.started: Started | None = None
+        self.mistake: Failure | None = None
+        """The last command that was refused."""
+        self.is_live = True
+        """False while it goes through the journal of a session that is continued."""
+        self.commands = {
+            "answer": Command(self._answer, "answer the oldest open question", "TEXT"),
+            "cost": Command(self._cost, "what has been spent, and what is left"),
+            "exit": Command(lambda _: self.leave(), "leave (Ctrl-D)"),
+            "help": Command(self._help, "this list"),
+            "runs": Command(lambda _: display.table(self.steps_at_work()), "the agents and programs at work"),
+        }
+        self._approval: asyncio.Future[bool] | None = None
+        self._one_approval = asyncio.Lock()
+        self._moved = asyncio.Event()
+
+    @property
+    @abstractmethod
+    def activity(self) -> str:
+        """What it is busy with, or nothing."""
+
+    @property
+    def is_idle(self) -> bool:
+        """It has done all that it was told to. Orders wait in the inbox until the REPL is open."""
+        run = self.run
+        is_open = not run.resuming and f"{self.name}/repl" not in run.steps
+        return is_open and not self.activity and not self.background.cells and run.is_idle
+
+    @abstractmethod
+    def take(self, row: Row, news: News | None) -> None:
+        """Follow one row of the journal."""
+
+    @abstractmethod
+    def submit(self, text: str) -> None:
+        """What was typed, if it is no command."""
+
+    @abstractmethod
+    def leave(self) -> None:
+        """The person has asked to go."""
+
+    # The run
+
+    @property
+    def run(self) -> Run:
+        assert self.started
+        return self.started.run
+
+    async def start(self, **terms: Any) -> Started:
+        start_early()  # The guest of the REPL loads while the program's does.
+        path = Path(__file__).with_name(f"{self.name}.program.py")
+        launch = self.onyx.launch(path, {"version": ORDERS_VERSION}, **terms)
+        self.started = await self.onyx.start(launch, self.around)
+        return self.started
+
+    async def resume(
+        self, name: str, budget: str | None, permissions: Permissions, model: str | None
+    ) -> Started:
+        record = self._latest() if name == "last" else self.onyx.find(name)
+        if not self._is_one(record):
+            raise HarnessError(f"Run {record.id} is no {self.name} of this version of Onyx.")
+        start_early()
+        self.started = await self.onyx.resume(record.id, self.around, budget=budget, permissions=permissions)
+        self._moved.set()
+        if model:
+            await self.enter(f"/model {model}")
+        return self.started
+
+    def _latest(self) -> RunRecord:
+        for record in list_runs(self.onyx.store, project=self.onyx.project):
+            is_here = record.status in RESUMABLE and record.launch.workspace == str(self.onyx.workspace)
+            if is_here and self._is_one(record):
+                return record
+        raise HarnessError(
+            f"There is no {self.name} to continue in this folder. Start one without --continue."
+        )
+
+    def _is_one(self, record: RunRecord) -> bool:
+        return record.program == self.name and record.launch.input == {"version": ORDERS_VERSION}
+
+    def order(self, order: str, text: str = "") -> None:
+        if len(text) > MAX_TEXT:
+            raise HarnessError(f"That is over the limit of {MAX_TEXT:,} characters. Put it in a file.")
+        self.run.post(self.name, "", Message(f"/{order} {text}".encode(errors="replace").decode()))
+
+    def stop(self) -> None:
+        """End the turn or the cell. Background work goes on."""
+        if self._approval:
+            self._decide(False)
+        elif self.started and self.activity:
+            self.order("stop")
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            self._moved.clear()
+            if self.started and (self.run.resuming or not self.run.is_idle):
+                # A guest may end its turn with nothing to say, and then no row comes.
+                self.run.when_idle(self._moved.set)
+            await self._moved.wait()
+
+    # The journal
+
+    def _observe(self, row: Row) -> None:
+        news = self.background.take(row, self.tree.add(row))
+        if news and self.is_live:
+            is_question = news.text.startswith("?")
+            self.display.note(news.text, news.style, one_line=not news.is_urgent)
+            if is_question and not news.awaited and self.around.approve:
+                self.display.note("  /answer TEXT answers it.")
+        elif row.kind == Print.kind and self.is_live:
+            self.display.result(row.read(Print).text.removesuffix("\n"))
+        self.take(row, news)
+        self._moved.set()
+        self.display.refresh()
+
+    def _recall(self, rows: list[Row]) -> None:
+        self.is_live = False
+        for row in rows:
+            self._observe(row)
+        self.is_live = True
+        self.recalled()
+        for step, ask in self.background.questions.items():
+            self.display.note(f"? {short_name(step)} still asks: {ask.question}", "yellow")
+
+    def recalled(self) -> None:
+        self.display.note(f"Continuing {self.name} {self.tree.run}.")
+
+    def show_cell(self, row: Row) -> bool:
+        """Show the result of a cell. True if it worked."""
+        result = row.read(Result)
+        failed = bool(result.error or result.value["error"])
+        text = f"{result.error.type}: {result.error.message}" if result.error else result.value["text"]
+        if text and self.is_live:
+            self.display.result(text.removesuffix("\n"), "red" * failed)
+        return not failed
+
+    def status(self) -> str:
+        tree, questions = self.tree, len(self.background.questions)
+        parts = [
+            self.activity if self.started else "starting",
+            tree.spent and dollars(tree.spent),
+            self.background.running and f"{len(self.background.running):,} running",
+            questions and f"{counted(questions, 'question')} open",
+        ]
+        return " · ".join(str(part) for part in parts if part)
+
+    def steps_at_work(self) -> list[outline.Line]:
+        tree, running = self.tree, self.background.running
+        shown = {}
+        for node in (*tree.open.values(), *tree.queued.values()):
+            around = list(tree.enclosing(node.step))
+            if any(each.step in running for each in around):
+                shown.update((each.step, each) for each in reversed(around))
+        if not shown:
+            return [[("Nothing is running.", "dim")]]
+        lines = outline.table(
+            tree, shown.values(), self.run.clock.now(), live=True, width=self.display.width - 1
+        )
+        more = f"… {len(lines) - LISTED_STEPS:,} more: onyx trace {tree.run}"
+        return lines if len(lines) <= LISTED_STEPS else [*lines[:LISTED_STEPS], [(more, "dim")]]
+
+    # Questions
+
+    @property
+    def blocking_question(self) -> str | None:
+        return next((step for step in self.background.questions if self.background.is_awaited(step)), None)
+
+    @property
+    def wants_answer(self) -> bool:
+        """The next line that is typed is an answer."""
+        return bool(self._approval or self.blocking_question)
+
+    def answer(self, text: str, asker: str = "") -> str:
+        """Answer the oldest question, or that of one program. Returns the question."""
+        questions = self.background.questions
+        steps = [step for step in questions if not asker or matching(asker, [step, step.rpartition("/")[0]])]
+        if not steps:
+            raise HarnessError(f"There is no open question{f' of {asker}' * bool(asker)}.")
+        ask = questions[steps[0]]
+        if problem := control.obey(self.run, Signal("answer", steps[0], read_answer(text, ask.schema))):
+            raise HarnessError(problem)
+        return ask.question
+
+    async def approve(self, flags: list[str]) -> bool:
+        async with self._one_approval:
+            question = f"? A program needs {' '.join(flags)}. Allow that, and remember it for this project?"
+            self._approval = asyncio.get_running_loop().create_future()
+            self.display.note(f"{question} [yes/no]", "yellow")
+            try:
+                return await self._approval
+            finally:
+                self._approval = None
+
+    def _decide(self, allowed: bool) -> None:
+        if self._approval and not self._approval.done():
+            self._approval.set_result(allowed)
+
+    # What is typed
+
+    async def enter(self, text: str) -> None:
+        try:
+            command = COMMAND.fullmatch(text.strip())
+            if command and command[1] in self.commands:
+                self.commands[command[1]].action(command[2] or "")
+            elif self._approval:
+                self._decide(read_answer(text, {"type": "boolean"}))
+            elif step := self.blocking_question:
+                self.answer(text, step)
+            elif command:
+                await self.other_command(command[1], command[2] or "")
+            elif text.strip():
+                self.submit(text)
+        except HarnessError as error:
+            self.mistake = Failure(type(error).__name__, str(error))
+            self.display.note(str(error), "red")
+
+    def command_names(self) -> Iterable[str]:
+        return [*self.commands, *visible_programs(self.onyx.workspace)]
+
+    async def other_command(self, name: str, inputs: str) -> None:
+        """Start a program in the background."""
+        module = program_name(name)
+        if (path := visible_programs(self.onyx.workspace).get(module)) is None:
+            near = did_you_mean(name, self.command_names())
+            raise HarnessError(f"There is no command or program {name!r}.{near} /help lists the commands.")
+        try:
+            words = read_words(shlex.split(inputs))
+        except ValueError as error:
+            raise HarnessError(f"The inputs cannot be read: {error}.") from None
+        loaded = await self.onyx.describe(self.onyx.launch(path, words=words))
+        if loaded.error:
+            usage = (f"{p.name}=…" if p.default is None else f"[{p.name}=…]" for p in loaded.parameters)
+            raise HarnessError(f"{loaded.error.message.partition('. Give')[0]}.\n/{name} {' '.join(usage)}")
+        source, entry = ("stdlib_programs", module) if path.parent == SHIPPED else (module, loaded.name)
+        handle = f"{module}_{self.tree.seq}"
+        self.order(
+            "cell",
+            f"from {source} import {entry} as {module}_program\n"
+            f"{handle} = await spawn({module}_program.call_from_outside({{}}, {words!r}))\n"
+            f"print('Started {module}. Its handle is {handle}.')",
+        )
+
+    def _answer(self, text: str) -> None:
+        self.display.note(f"Answered: {self.answer(text)}", one_line=True)
+
+    def _cost(self, _: str) -> None:
+        self.display.result(outline.money(self.tree, self.run.clock.now(), live=True))
+        if self.tree.top and self.tree.top.calls:
+            self.display.result(outline.usage(self.tree.top))
+
+    def _help(self, _: str) -> None:
+        purposes = {f"/{name} {each.takes}": each.purpose for name, each in sorted(self.commands.items())}
+        purposes["/PROGRAM name=value …"] = "start a program in the background"
+        self.display.result("\n".join(f"{usage:<24}{purpose}" for usage, purpose in purposes.items()))
