@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
 
+import msgspec
 from pydantic import ValidationError
 
 from onyx_vm.api.effects import Duration, PathLike, optional_path, seconds
@@ -21,7 +22,7 @@ from onyx_vm.guest.failures import blame
 from onyx_vm.guest.loop import BRANCH, LOOP, SCOPE, Task
 from onyx_vm.guest.requests import at_step, effect, new_step, request
 from onyx_vm.guest.scopes import SCOPES, first_done
-from onyx_vm.protocol import Notify, Pause, RunAgent
+from onyx_vm.protocol import Notify, Pause, ProgramStart, RunAgent, encode
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -174,7 +175,7 @@ async def _blamed(work: Coroutine[Any, Any, T], source: str) -> T:
         raise
 
 
-def _prepare(target: Any, options: dict[str, Any], **internal: bool) -> tuple[str, Coroutine[Any, Any, Any]]:
+def _prepare(target: Any, options: dict[str, Any], **internal: Any) -> tuple[str, Coroutine[Any, Any, Any]]:
     is_call = isinstance(target, Call)
     known = ProgramOptions.__annotations__ if is_call else (*AgentOptions.__annotations__, "prompt", "output")
     if unknown := [name for name in options if name not in known]:
@@ -192,6 +193,11 @@ def _prepare(target: Any, options: dict[str, Any], **internal: bool) -> tuple[st
 
 
 async def _program(step: str, call: Call[T], timeout: Duration | None = None, **options: Any) -> T:
+    try:
+        # Here, because the host sends no answer to a program's start, and could only end the whole run.
+        msgspec.json.decode(encode(ProgramStart("", **options)), type=ProgramStart)
+    except (TypeError, ValueError) as error:
+        raise InvalidProgram(f"Wrong option: {str(error).replace('`$.', '`')}.") from None
     limit = asyncio.timeout(seconds(timeout))
     try:
         async with limit:

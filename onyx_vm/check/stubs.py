@@ -9,7 +9,15 @@ from pathlib import Path
 
 from harness.errors import HarnessError
 from onyx_vm.source.catalog import entry_in
-from onyx_vm.source.loader import SHIPPED, SUFFIX, Sources, program_name, read_source, visible_programs
+from onyx_vm.source.loader import (
+    SHIPPED,
+    SUFFIX,
+    Sources,
+    program_name,
+    read_source,
+    search_path,
+    visible_programs,
+)
 
 FOLDER = "typings"
 
@@ -18,7 +26,10 @@ def write_stubs(sources: Sources) -> list[Path]:
     """Link what `sources` holds and what can be imported by name. A file that is not a link is kept."""
     top = sources.workspace / FOLDER
     package = top / SHIPPED.name
-    importable = [*visible_programs(sources.workspace).values(), *sources.modules]
+    # An editor finds a plain module that lies beside its importer.
+    elsewhere = search_path(sources.workspace)
+    unfindable = [path for path in sources.modules if path.name.endswith(SUFFIX) or path.parent in elsewhere]
+    importable = [*visible_programs(sources.workspace).values(), *unfindable]
     targets = {
         top / f"{program_name(path)}.py": path
         for path in reversed(importable)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import pydantic
 from ty import find_ty_bin
 
 import onyx_vm
@@ -66,9 +67,9 @@ def _run_ty(folder: Path) -> list[Any]:
     version = "{}.{}".format(*sys.version_info)
     command = [find_ty_bin(), "check", f"--config-file={settings}", f"--project={folder}", "--exit-zero"]
     command += [f"--python={sys.executable}", f"--python-version={version}", "--output-format=gitlab"]
-    home = Path(onyx_vm.__file__).parent.parent
-    if not home.is_relative_to(sys.prefix):
-        command.append(f"--extra-search-path={home}")
+    # As after `pip install --user`. What ty cannot find, it lets through unchecked.
+    homes = {Path(package.__path__[0]).parent for package in (onyx_vm, pydantic)}
+    command += [f"--extra-search-path={home}" for home in homes if not home.is_relative_to(sys.prefix)]
     try:
         done = subprocess.run(
             [*command, "--no-respect-ignore-files", "."],
