@@ -12,7 +12,7 @@ Patch = list[dict[str, Any]]
 
 
 def same(left: Any, right: Any) -> bool:
-    return encode(left) == encode(right)
+    return bool(left == right) and encode(left) == encode(right)
 
 
 def replacing(value: Any, path: str = "") -> Patch:
@@ -76,7 +76,7 @@ def apply(value: Any, patch: Patch) -> Any:
         if not operation["path"]:
             value = operation["value"]
             continue
-        *way, last = (part.replace("~1", "/").replace("~0", "~") for part in operation["path"].split("/")[1:])
+        _, *way, last = [part.replace("~1", "/").replace("~0", "~") for part in operation["path"].split("/")]
         holder = value
         for part in way:
             holder = holder[int(part) if isinstance(holder, list) else part]

@@ -7,11 +7,10 @@ second use of that label. It names a request, and every event and row that belon
 from collections.abc import Iterable
 
 MAX_LABEL = 200
-_RESERVED = str.maketrans("/#", ":_")
 
 
 def label(text: str) -> str:
-    return text.translate(_RESERVED)[:MAX_LABEL]
+    return text.replace("/", ":").replace("#", "_")[:MAX_LABEL]
 
 
 def parent_of(step: str) -> str:

@@ -90,20 +90,19 @@ class State(Generic[T]):
     @effect
     async def set(self, value: T) -> None:
         """Replace the value. This works even where the stored data no longer fits the model."""
-        await self.change(lambda _: value, blind=True)
+        await self.change(lambda *_: value, blind=True)
 
     @effect
     async def update(self, function: Callable[[T], object]) -> T:
         """Change the value atomically. `function` edits its argument or returns a new value; it may rerun."""
 
-        def edit(value: T) -> T:
-            before = self.shape.dump(value)
+        def edit(value: T, before: bytes) -> T:
             members = _members(value)
             returned = function(value)
-            if inspect.isawaitable(returned):
-                raise InvalidProgram("update() takes a plain function. Await what you need before it.")
             if returned is None or returned is value:
                 return value
+            if inspect.isawaitable(returned):
+                raise InvalidProgram("update() takes a plain function. Await what you need before it.")
             # `lambda b: b.items.pop()` edits its argument, and what it returns is no new value.
             if any(returned is member for member in (*members, *_members(value))):
                 return value
@@ -135,8 +134,8 @@ class State(Generic[T]):
         """Grant it to an agent that may not finish until `predicate` holds. `why` is what it is told."""
         return Grant(self).until(predicate, why)
 
-    async def change(self, edit: Callable[[T], Any], blind: bool = False) -> T:
-        """Store what `edit` makes of the current value. `blind` says that it does not look at it."""
+    async def change(self, edit: Callable[[T, bytes], Any], blind: bool = False) -> T:
+        """Store what `edit` makes of the current value and its JSON. With `blind` it looks at neither."""
         replica = self._replica
         async with replica.writing:
             if replica.fresh_in != LOOP.activation or not self._declared:
@@ -155,7 +154,7 @@ class State(Generic[T]):
                 if answer.written:
                     return value
 
-    def _plan(self, replica: Replica, edit: Callable[[T], Any], blind: bool) -> tuple[T, bytes]:
+    def _plan(self, replica: Replica, edit: Callable[[T, bytes], Any], blind: bool) -> tuple[T, bytes]:
         stored = encode(replica.data)
         try:
             current = self._value(replica, stored)
@@ -164,7 +163,7 @@ class State(Generic[T]):
             if not blind:
                 raise
             current, before = cast(T, None), stored
-        edited = edit(current)
+        edited = edit(current, before)
         try:
             value: T = self.shape.parse(self.shape.dump(edited))
             after = self.shape.dump(value)

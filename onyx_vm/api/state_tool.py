@@ -71,7 +71,7 @@ class StateTool:
                 return self._show(state, await state.get())
             if not self.grants[name].writable:
                 raise Rejected(f"State {name!r} is read-only for you. Nothing was changed.")
-            value = await state.change(lambda current: self._patched(state, current, patch))
+            value = await state.change(lambda current, _: self._patched(state, current, patch))
         except StateError as error:
             raise Rejected(str(error)) from None
         text = state.shape.dump(value)

@@ -50,11 +50,15 @@ class Shape:
         return self.parse(encode(data))
 
     def parse(self, text: str | bytes) -> Any:
-        return self._adapter.validate_json(text)
+        return self._adapter.validator.validate_json(text)
 
     def dump(self, value: Any) -> bytes:
-        data = self._adapter.dump_python(value, mode="json", by_alias=True, round_trip=True, warnings=False)
-        # JSON has no infinity, and pydantic reads these strings back as floats.
+        serializer = self._adapter.serializer
+        text = serializer.to_json(value, by_alias=True, round_trip=True, warnings=False)
+        if not (b"null" in text or b"NaN" in text or b"Infinity" in text):
+            return text
+        # JSON has no infinity, so it may have become null. Pydantic reads these strings back as floats.
+        data = serializer.to_python(value, mode="json", by_alias=True, round_trip=True, warnings=False)
         return pydantic_core.to_json(data, inf_nan_mode="strings")
 
     def read(self, word: str) -> Any:

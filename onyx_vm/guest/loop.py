@@ -162,8 +162,8 @@ class Loop(asyncio.AbstractEventLoop):
                 handle._run()
 
     def caller(self) -> str:
-        """The innermost line of the program on the stack."""
-        frame: Any = sys._getframe(1)
+        """The innermost line of the program on the stack. Only our own functions call this."""
+        frame: Any = sys._getframe(2)
         while frame and frame.f_code.co_filename not in self.files:
             frame = frame.f_back
         return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else BRANCH.get().source

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 from onyx_vm import errors
 from onyx_vm.guest.failures import blame
-from onyx_vm.guest.loop import BRANCH, LOOP, SCOPE, Future
+from onyx_vm.guest.loop import BRANCH, LOOP, SCOPE
 from onyx_vm.protocol import Body, Cancel, Failure, Result
 
 F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
@@ -43,7 +43,7 @@ def new_step(label: str) -> str:
 async def request(step: str, body: Body, *, changes: bool = False) -> Result:
     """Wait for the host's answer, and raise its error. `changes` says it can change workspace or state."""
     branch = BRANCH.get()
-    answered: Future[Result] = Future(loop=LOOP)
+    answered: asyncio.Future[Result] = asyncio.Future(loop=LOOP)
 
     def on_result(result: Result) -> None:
         if result.live and changes:
@@ -59,7 +59,7 @@ async def request(step: str, body: Body, *, changes: bool = False) -> Result:
         if step in LOOP.pending:
             # The effect must be over before the cancellation leaves this call.
             LOOP.send(step, Cancel())
-            await (answered := Future(loop=LOOP))
+            await (answered := asyncio.Future(loop=LOOP))
         raise
     if result.error:
         raise _exception(result.error, step)

@@ -5,6 +5,7 @@ import faulthandler
 import gc
 import os
 import signal
+import time
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -24,6 +25,8 @@ from onyx_vm.guest.scopes import SCOPES
 from onyx_vm.protocol import LENGTH_BYTES, Event, Failure, Loaded, ProgramEnd, Result
 
 SOCKET = 3
+RENEW_SECONDS = 0.01
+"""Setting the CPU timers takes longer than most events do."""
 
 _decode_frame = msgspec.json.Decoder(list[Event]).decode
 _DECODERS = {kind: msgspec.json.Decoder(body).decode for kind, body in protocol.EVENTS.items()}
@@ -36,6 +39,7 @@ class CpuLimitExceeded(BaseException):
 class Guest:
     def __init__(self) -> None:
         self.cpu_seconds = 0.0
+        self.renewed = 0.0
         self.call: Call[Any] | None = None
         self.top: Task[None] | None = None
 
@@ -43,8 +47,9 @@ class Guest:
         body: Any = _DECODERS[event.kind](event.data)
         LOOP.activation += 1
         LOOP.now = getattr(body, "at", None) or event.time
-        LOOP.latest = max(LOOP.latest, LOOP.now)
-        _limit_cpu(self.cpu_seconds)
+        if LOOP.now > LOOP.latest:
+            LOOP.latest = LOOP.now
+        self.renew_cpu_limit()
         if isinstance(body, Result):
             if event.kind == "state":
                 body.value = event.attachment
@@ -84,7 +89,8 @@ class Guest:
             gc.freeze()
             gc.enable()
             self.cpu_seconds = load.cpu_seconds
-            _limit_cpu(self.cpu_seconds)
+            self.renewed = 0
+            self.renew_cpu_limit()
             modules.register(load.modules)
             if load.entry is None:
                 cells.open_repl(step, load)
@@ -96,6 +102,21 @@ class Guest:
         except BaseException as error:
             loaded.error = describe(error, BRANCH.get().source)
         return loaded
+
+    def answer(self) -> None:
+        self.renew_cpu_limit()
+        data = memoryview(protocol.frame(LOOP.outbox))
+        LOOP.outbox.clear()
+        while data:
+            data = data[os.write(SOCKET, data) :]
+
+    def renew_cpu_limit(self) -> None:
+        """One timer stops Python code. The other prints the stack each second, even from C code, and the
+        host kills a guest that goes on. One signal cannot do both: passing it on takes a forbidden call."""
+        if (now := time.monotonic()) - self.renewed > RENEW_SECONDS:
+            self.renewed = now
+            signal.setitimer(signal.ITIMER_PROF, self.cpu_seconds, 1)
+            signal.setitimer(signal.ITIMER_VIRTUAL, self.cpu_seconds, 1)
 
     def on_cpu_limit(self, _: int, frame: FrameType | None) -> None:
         message = (
@@ -119,23 +140,8 @@ class Guest:
 
     def abort(self, failure: Failure) -> NoReturn:
         LOOP.send(next(iter(callbacks.RUNNING)), ProgramEnd(error=failure))
-        _answer()
+        self.answer()
         os._exit(0)
-
-
-def _limit_cpu(seconds: float) -> None:
-    """One timer stops Python code. The other prints the stack each second, even from C code, and the host
-    kills a guest that goes on. One signal cannot do both: passing it on takes a call that is locked away."""
-    signal.setitimer(signal.ITIMER_PROF, seconds, 1)
-    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, 1)
-
-
-def _answer() -> None:
-    _limit_cpu(0)
-    data = memoryview(protocol.frame(LOOP.outbox))
-    LOOP.outbox.clear()
-    while data:
-        data = data[os.write(SOCKET, data) :]
 
 
 def serve() -> NoReturn:
@@ -149,5 +155,5 @@ def serve() -> NoReturn:
         while header := socket.read(LENGTH_BYTES):
             for event in _decode_frame(socket.read(int.from_bytes(header))):
                 guest.handle(event)
-            _answer()
+            guest.answer()
     os._exit(0)

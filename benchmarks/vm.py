@@ -1,0 +1,146 @@
+"""State, signals, replay and endless loops, through the real command: python benchmarks/vm.py"""
+
+import asyncio
+import os
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+
+from support.project import Project, children_of, wait_until
+
+from onyx_vm import patches
+from onyx_vm.protocol import encode
+from onyx_vm.service import Onyx
+from onyx_vm.store.state import Namespace
+
+PROGRAMS = """
+    import time
+    class Board(BaseModel):
+        count: int = 0
+        items: list[str] = []
+    board = state("board", Board)
+    def bump(b): b.count += 1
+
+    @program
+    async def steps(kind: str, n: int) -> float:
+        await checkpoint()
+        start = time.time()
+        for i in range(n):
+            if kind == "checkpoint": await checkpoint("step")
+            if kind == "update": await board.update(bump)
+            if kind == "append": await board.update(lambda b: b.items.append(f"item {i:35}"))
+        return (time.time() - start) / n
+
+    @program
+    async def asks(n: int) -> None:
+        for _ in range(n): await checkpoint("step")
+        await ask("Go on?")
+
+    @program
+    async def listens() -> None:
+        async def changes():
+            async for value in board.changes(): await checkpoint()
+        asyncio.create_task(changes())
+        async for text in inbox(): await checkpoint()
+
+    @program
+    async def endless(left: int) -> None:
+        for _ in range(1000):
+            await sleep(0)
+            await checkpoint()
+        if left > 1000: await restart(left=left - 1000)
+"""
+
+
+def show(label, value, unit):
+    print(f"{label}: {value:.3g} {unit}", flush=True)
+
+
+def family(pid):
+    return [pid, *children_of(pid)]
+
+
+def cpu_seconds(pid):
+    return sum(int(Path(f"/proc/{each}/schedstat").read_text().split()[0]) for each in family(pid)) / 1e9
+
+
+def resident_mb(pid):
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+def steps(project, home):
+    for kind in ("checkpoint", "update"):
+        for count in (2000, 20_000):
+            each = [project.onyx("run", "main:steps", f"kind={kind}", f"n={count}").json for _ in range(3)]
+            show(f"{kind}, {count:,} in sequence", min(each) * 1e6, "µs each")
+
+
+def appends(project, home):
+    for total in (5000, 10_000):
+        seconds = project.onyx("run", "main:steps", "kind=append", "n=5000").json
+        show(f"append to one list, up to {total:,} items of 40 bytes", seconds * 1e6, "µs each")
+        show(f"store after {total:,} appends", (home / "onyx.db").stat().st_size / 1e6, "MB")
+
+
+def replay(project, home):
+    for count in (10_000, 100_000):
+        project.onyx("run", "main:asks", f"n={count}")
+        project.onyx("answer", "last", "yes")
+        start = time.monotonic()
+        assert project.onyx("resume", "last").code == 0
+        show(f"resume after {count:,} events, process start to exit", time.monotonic() - start, "s")
+
+
+def signals(project, home):
+    process = project.start("run", "main:listens")
+    project.wait_for("state_read", 2)
+    before = cpu_seconds(process.pid)
+    time.sleep(5)
+    show("a waiting run", (cpu_seconds(process.pid) - before) / 5 * 100, "% of a core")
+    with Onyx(project.path) as onyx:
+        board = Namespace.open(onyx.store, onyx.project, "board")
+
+        def write():
+            board.write(board.version(), encode(patches.replacing({"count": board.version()})), "", "", "")
+
+        for label, send in (
+            ("state write", write),
+            ("notify", lambda: asyncio.run(onyx.notify("last", "hi"))),
+        ):
+            delays = []
+            for _ in range(30):
+                seen, sent = len(project.rows("last", "checkpoint")), time.time()
+                send()
+                project.wait_for("checkpoint", seen + 1)
+                delays.append(project.rows("last", "checkpoint")[-1].time - sent)
+            show(f"{label} to another process, median", statistics.median(delays) * 1000, "ms")
+            show(f"{label} to another process, worst of 30", max(delays) * 1000, "ms")
+
+
+def endless(project, home):
+    process = project.start("run", "main:endless", "left=100000", stderr=open(os.devnull, "w"))  # noqa: SIM115
+    wait_until(lambda: project.rows("last", "checkpoint"))
+    sizes = []
+    while process.poll() is None:
+        sizes.append(resident_mb(process.pid))
+        time.sleep(0.5)
+    assert process.returncode == 0
+    tenth = len(sizes) // 10
+    show("host after 10,000 sleeps and checkpoints with restart()", sizes[tenth], "MB")
+    show("host after 100,000", max(sizes[-tenth:]), "MB")
+
+
+for benchmark in (steps, appends, replay, signals, endless):
+    if benchmark.__name__ in sys.argv[1:] or len(sys.argv) == 1:
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["ONYX_HOME"] = f"{folder}/home"
+            project = Project(Path(folder, "project"))
+            project.write("main", PROGRAMS)
+            try:
+                benchmark(project, Path(folder, "home"))
+            finally:
+                project.close()
