@@ -361,6 +361,7 @@ class RunCell(Body):
     """None ends the REPL: once what its cells spawned has ended, or without `wait` by cancelling that."""
     number: int = 0
     wait: bool = True
+    echo: bool = False
 
 
 class Invoke(Body):

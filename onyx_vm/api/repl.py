@@ -40,15 +40,18 @@ class Repl:
         self._ended = False
 
     @effect
-    async def run(self, code: str) -> CellOutput:
-        """Run one cell. Its mistakes are in what comes back, and are never raised."""
+    async def run(self, code: str, *, echo: bool = False) -> CellOutput:
+        """Run one cell. Its mistakes are in what comes back, and are never raised.
+
+        With `echo`, the lines that it prints before a wait go out at once, as a program's do.
+        """
         if self._ended:
             raise InvalidProgram("This REPL has ended. Run cells inside its `async with` block.")
         if not isinstance(code, str):
             raise InvalidProgram(f"A cell is text, not {type(code).__name__}.")
         guest = await self._open()
         self._cells += 1
-        body = RunCell(guest, code.encode(errors="replace").decode(), self._cells)
+        body = RunCell(guest, code.encode(errors="replace").decode(), self._cells, echo=echo)
         result = (await request(new_step("cell"), body, changes=True)).value
         if result.get("lost") and self._step == guest:
             self._step = ""

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
+from harness.errors import HarnessError
 from onyx_vm.chat.display import Display
 from onyx_vm.chat.session import Session
 from onyx_vm.cli import owning
@@ -64,7 +65,7 @@ async def in_terminal(kind: Callable[[Onyx, Display], S], onyx: Onyx, args: argp
     screen, lines = Screen(), Lines()
     session = kind(onyx, screen)
     session.around.approve, session.around.waits_for_answers = session.approve, True
-    screen.note(f"Onyx {session.name} in {onyx.workspace}. /help lists the commands.")
+    screen.note(f"Onyx {session.name}. /help lists the commands, and Ctrl-D leaves.")
     screen.draw()
 
     async def feed() -> None:
@@ -91,6 +92,10 @@ async def see_out(session: Session, args: argparse.Namespace, feed: Callable[[],
     """Begin the run, and give it input until it ends."""
     permissions = owning.permissions(args)
     if args.resume:
+        if args.max_agents or (args.model and "model" not in session.commands):
+            raise HarnessError(
+                f"A continued {session.name} keeps its {'--max-agents' if args.max_agents else '--model'}. Leave that out."
+            )
         started = await session.resume(args.resume, args.budget, permissions, args.model)
     else:
         started = await session.start(

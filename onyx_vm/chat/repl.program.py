@@ -15,7 +15,7 @@ async def repl(version: int) -> None:
 
         async def run_cell(code: str) -> None:
             async with in_order:
-                await cells.run(code)
+                await cells.run(code, echo=True)
 
         async for message in inbox():
             order, _, text = message.partition(" ")

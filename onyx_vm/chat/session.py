@@ -11,13 +11,14 @@ from typing import Any, ClassVar
 
 from harness.confinement.policy import Permissions
 from harness.errors import HarnessError
+from onyx_vm.chat import is_session
 from onyx_vm.chat.background import Background, News, short_name
 from onyx_vm.chat.display import Display
 from onyx_vm.cli.run import read_words
 from onyx_vm.host import control
 from onyx_vm.host.process import start_early
 from onyx_vm.host.run import Run
-from onyx_vm.protocol import Failure, Message, Print, Result
+from onyx_vm.protocol import Ask, Failure, Message, Print, Result
 from onyx_vm.records import RESUMABLE, Signal
 from onyx_vm.service import Onyx, Started, Surroundings
 from onyx_vm.signals import MAX_TEXT, read_answer
@@ -129,7 +130,8 @@ class Session(ABC):
         )
 
     def _is_one(self, record: RunRecord) -> bool:
-        return record.program == self.name and record.launch.input == {"version": ORDERS_VERSION}
+        is_current = record.launch.input == {"version": ORDERS_VERSION}
+        return record.program == self.name and is_session(record) and is_current
 
     def order(self, order: str, text: str = "") -> None:
         if len(text) > MAX_TEXT:
@@ -154,11 +156,13 @@ class Session(ABC):
     # The journal
 
     def _observe(self, row: Row) -> None:
-        news = self.background.take(row, self.tree.add(row))
+        node = self.tree.add(row)
+        news = self.background.take(row, node)
+        if node and node.status != "open":
+            self.tree.forget(node)
         if news and self.is_live:
-            is_question = news.text.startswith("?")
             self.display.note(news.text, news.style, one_line=not news.is_urgent)
-            if is_question and not news.awaited and self.around.approve:
+            if row.kind == Ask.kind and not news.awaited and self.around.approve:
                 self.display.note("  /answer TEXT answers it.")
         elif row.kind == Print.kind and self.is_live:
             self.display.result(row.read(Print).text.removesuffix("\n"))

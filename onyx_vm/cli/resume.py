@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 
 from harness.errors import HarnessError
+from onyx_vm.chat import is_session
 from onyx_vm.cli import owning
 from onyx_vm.cli.output import say
 from onyx_vm.records import Outcome
@@ -69,7 +70,11 @@ async def _resume_all(onyx: Onyx, args: argparse.Namespace) -> int:
         statuses.append(owning.report(await run.outcome(), args.json))
 
     owning.on_stop_signals(stop)
-    waiting = [record for record in list_runs(onyx.store) if record.status == "interrupted"]
+    waiting = [
+        record
+        for record in list_runs(onyx.store)
+        if record.status == "interrupted" and not is_session(record)
+    ]
     say(f"Interrupted runs: {', '.join(record.id for record in waiting) or 'none'}.")
     async with asyncio.TaskGroup() as group:
         for record in reversed(waiting):

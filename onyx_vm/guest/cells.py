@@ -19,7 +19,7 @@ from onyx_vm.guest.failures import describe
 from onyx_vm.guest.loop import BRANCH, LOOP, SCOPE, Branch, Scope
 from onyx_vm.guest.requests import effect, new_step, request
 from onyx_vm.guest.scopes import SCOPES, wind_down
-from onyx_vm.protocol import Invoke, Load, Module
+from onyx_vm.protocol import Invoke, Load, Module, Print
 
 MAX_OUTPUT = 1_000_000
 MAX_FAILURES = 10
@@ -29,31 +29,48 @@ _DEADLOCK = "Deadlock: the cell waits for something that nothing can bring about
 class _Output(StringIO):
     """Keeps the start and the end of what a cell prints."""
 
-    left_out = 0
+    def __init__(self, echo_at: str | None) -> None:
+        super().__init__()
+        self._echo_at = echo_at
+        self._left_out = 0
+        self._will_echo = False
 
     def write(self, text: str) -> int:
         super().write(text)
         if self.tell() > 2 * MAX_OUTPUT:
             self._shorten()
+        if self._echo_at and not self._will_echo:
+            self._will_echo = True
+            LOOP.call_soon(self._echo, self._echo_at)
         return len(text)
+
+    def take(self) -> str:
+        self._shorten()
+        text, half, left_out = self.getvalue(), MAX_OUTPUT // 2, self._left_out
+        self._left_out = self.seek(self.truncate(0))
+        if left_out:
+            text = f"{text[:half]}\n[{left_out:,} characters left out]\n{text[half:]}"
+        return text
+
+    def _echo(self, step: str) -> None:
+        self._will_echo = False
+        if not self.closed:
+            lines, ending, unfinished = self.take().rpartition("\n")
+            super().write(unfinished)
+            if ending:
+                LOOP.send(step, Print(_encodable(lines + ending)))
 
     def _shorten(self) -> None:
         if self.tell() > MAX_OUTPUT:
-            self.left_out += self.tell() - MAX_OUTPUT
+            self._left_out += self.tell() - MAX_OUTPUT
             self.seek(self.tell() - MAX_OUTPUT // 2)
             end = self.read()
             self.seek(self.truncate(MAX_OUTPUT // 2))
             super().write(end)
 
-    def finish(self) -> str:
-        self._shorten()
-        text, half = self.getvalue(), MAX_OUTPUT // 2
-        self.close()
-        return (
-            f"{text[:half]}\n[{self.left_out:,} characters left out]\n{text[half:]}"
-            if self.left_out
-            else text
-        )
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()
 
 
 def open_repl(step: str, load: Load) -> None:
@@ -70,7 +87,7 @@ def open_repl(step: str, load: Load) -> None:
         try:
             if name == "close":
                 return await _close(scope, wait=arguments)
-            return await _run(msgspec.convert(arguments, list[Module]), names, scope)
+            return await _run(msgspec.convert(arguments, list[Module]), names, scope, echo=name == "echo")
         finally:
             seen.absorb(BRANCH.get())
 
@@ -105,10 +122,12 @@ async def _close(scope: Scope, wait: bool) -> dict[str, str | None]:
     return {"text": _background_failures(scope), "error": None}
 
 
-async def _run(sources: list[Module], names: dict[str, Any], scope: Scope) -> dict[str, str | None]:
+async def _run(
+    sources: list[Module], names: dict[str, Any], scope: Scope, echo: bool
+) -> dict[str, str | None]:
     modules.register(sources)
     file, error_type = sources[0].file, None
-    CAPTURE.set(output := _Output())
+    CAPTURE.set(output := _Output(scope.step if echo else None))
     SCOPE.set(scope)
     try:
         tree = modules.parse(file)
@@ -125,8 +144,9 @@ async def _run(sources: list[Module], names: dict[str, Any], scope: Scope) -> di
         failure = describe(error)
         error_type = failure.type
         print(failure.traceback, file=output)
-    text = _background_failures(scope) + output.finish()
-    return {"text": text.encode(errors="replace").decode(), "error": error_type}
+    text = _background_failures(scope) + output.take()
+    output.close()
+    return {"text": _encodable(text), "error": error_type}
 
 
 async def _evaluate(code: Any, names: dict[str, Any]) -> Any:

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 
 DEFAULT_MAX_STEPS = 100
 KEPT_CONVERSATIONS = 32
+MAX_NAMED_STEPS = 10_000
+"""A query takes only so many parameters."""
 ROLES = ("fast", "deep")
 
 _STOPS = {"blocked": errors.AgentBlocked, "failed": errors.AgentFailed, "steps": errors.StepLimitExceeded}
@@ -89,7 +91,8 @@ class Agents:
         run = self.run
         run.journal.flush()
         wanted = set(earlier)
-        rows = read_rows(run.store, run.number, run.first_seq, kinds=("message", "tool_call"))
+        named = earlier if len(earlier) < MAX_NAMED_STEPS else ()
+        rows = read_rows(run.store, run.number, run.first_seq, kinds=("message", "tool_call"), steps=named)
         return repair(entries_of([row for row in rows if row.step in wanted]), resuming=True)
 
     def keep(self, step: Step, entries: list[Entry]) -> None:

@@ -85,7 +85,7 @@ async def run_cell(run: Run, step: Step) -> dict[str, Any]:
         if sources.problems:
             text = "".join(f"InvalidProgram: {problem}\n" for problem in sources.problems)
             return {"text": text, "error": "InvalidProgram"}
-        call = Callback("run", list(sources.modules.values()))
+        call = Callback("echo" if body.echo else "run", list(sources.modules.values()))
         machine.files.update(module.file for module in sources.modules.values())
     call.live = bool(step.after)
     reply = await run.calls.make(step, name, call, interrupt=True)

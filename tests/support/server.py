@@ -59,14 +59,16 @@ class Reply:
 
 
 class Raw:
-    """Exactly these bytes as the body; a list of bytes, or `piece`, sends them in several writes."""
+    """Exactly these bytes as the body; a list of bytes, or `piece`, sends them in writes `pause` apart."""
 
-    def __init__(self, body, *, status=200, headers=None, delay=0, cut=False, stall=False, piece=None):
+    def __init__(
+        self, body, *, status=200, headers=None, delay=0, cut=False, stall=False, piece=None, pause=0
+    ):
         self.pieces = body if isinstance(body, list) else [body]
         if piece:
             self.pieces = [body[start : start + piece] for start in range(0, len(body), piece)]
         self.status, self.headers = status, {"content-type": "text/event-stream", **(headers or {})}
-        self.delay, self.cut, self.stall = delay, cut, stall
+        self.delay, self.cut, self.stall, self.pause = delay, cut, stall, pause
 
 
 def Failure(status, message="scripted failure", *, code=None, headers=None, delay=0):
@@ -242,7 +244,7 @@ class _Client(asyncio.Protocol):
             if number:
                 self.transport.write(pending)
                 pending = b""
-                await asyncio.sleep(0)
+                await asyncio.sleep(raw.pause)
             pending += b"%x\r\n%b\r\n" % (len(piece), piece)
         self.transport.write(pending if raw.cut or raw.stall else pending + b"0\r\n\r\n")
         if raw.cut:
