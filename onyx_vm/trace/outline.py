@@ -101,12 +101,13 @@ def table(
         # A name that is cut could not be given to `onyx trace RUN STEP`, which a live view need not serve.
         name = brief(item.name, max(4, name_width - len(branch))) if live else item.name
         note, style = _note(tree, item, live)
+        figures = "".join(cells[title].rjust(size) for title, size in columns)
         lines.append(
             [
                 (branch, "dim"),
                 _mark(tree, item, live),
                 (f" {name}".ljust(name_width + 1 - len(branch)), "bold" * (item.kind == "program")),
-                ("".join(cells[title].rjust(size) for title, size in columns), ""),
+                (figures if note else figures.rstrip(), ""),
                 (f"  {brief(note, room)}" * bool(note), style),
             ]
         )

@@ -24,6 +24,10 @@ def overview(trace: Trace, width: int, *, fold: bool = True) -> Iterator[Line]:
         yield [(usage(tree.top), "")]
     if record.launch.retry_of:
         yield [(f"A retry of {record.launch.retry_of}.", "")]
+    if (place := record.launch.place) and place.remote:
+        yield [(f"Its changes are on the branch onyx/{record.id} of {place.remote}.", "")]
+        if place.left_out:
+            yield [(f"These are only in {place.host}: {', '.join(place.left_out)}.", "yellow")]
     if record.first_seq > 1:
         yield [("The steps are those since its last restart().", "")]
     yield []

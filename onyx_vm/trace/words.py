@@ -33,7 +33,7 @@ def call_text(call: ToolCall) -> str:
 
 
 def dollars(amount: Decimal) -> str:
-    return f"${amount:,.2f}" if amount >= 1 else f"${amount:.4f}"
+    return f"${amount:,.2f}" if amount >= 100 else f"${amount:.4f}"
 
 
 def duration(seconds: float) -> str:

@@ -15,6 +15,7 @@ from harness.memory.folders import Project, profile_path
 
 expect.set_options(timeout=60_000)
 MARKUP = '</script><img src=x onerror="window.ran=1"><b>bold</b>\x1b[31m'
+SHOWN = MARKUP.replace("\x1b", "\\x1b")
 
 
 @pytest.fixture(scope="module")
@@ -184,7 +185,7 @@ def test_a_saved_page_stands_alone_and_markup_stays_text(project, server, page):
     """)
     assert project.onyx("trace", "--html", "run.html").code == 0
     page.goto((project.path / "run.html").as_uri())
-    expect(page.get_by_role("region", name="Transcript")).to_contain_text(MARKUP)
+    expect(page.get_by_role("region", name="Transcript")).to_contain_text(SHOWN)
     assert page.get_by_role("treeitem").count() < 100
     for tab, part in (("Source", ".source"), ("State", ".added"), ("Checkpoints", "figure")):
         page.get_by_role("link", name=tab, exact=True).click()
@@ -201,7 +202,7 @@ def test_proposals_are_reviewed_and_undone(project, page):
     page.goto(f"{serve(project)}#page=learning")
     tabs, night = (page.locator(".change").filter(has_text=word) for word in ("tabs", "night"))
     expect(tabs.locator(".added")).to_contain_text("Prefers tabs.")
-    expect(tabs).to_contain_text(MARKUP)
+    expect(tabs).to_contain_text(SHOWN)
     night.get_by_role("button", name="Reject").click()
     expect(night).to_have_count(0)
     tabs.get_by_role("button", name="Approve").click()

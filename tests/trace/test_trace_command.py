@@ -159,7 +159,7 @@ def test_escapes_stay_text_and_odd_rows_still_show(project, server):
     for text in texts:
         assert "]0;title" in text and not re.search("[\x1b\x07\x9b]", text)
     assert "more steps that cost nothing" in texts[1] and "checkpoint#25" in texts[2]
-    assert re.search(r"├─✓ repl .*\n│ └─◆ checkpoint .*in a cell", texts[2])
+    assert re.search(r"├─✓ repl .*\n│ ├─✓ double .*\n│ └─◆ checkpoint .*in a cell", texts[2])
     assert [line["kind"] for line in lines_of(project) if "invalid" in line] == ["sh"]
 
 

@@ -21,8 +21,18 @@ function h(selector, ...children) {
   return add(element, children);
 }
 
+// As in the terminal, a character that would hide or reorder text is shown by its code.
+const CONTROL = /[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
+
+function codeOf(character) {
+  const code = character.charCodeAt(0).toString(16).padStart(2, "0");
+  return code.length > 2 ? `\\u${code}` : `\\x${code}`;
+}
+
 function add(element, ...children) {
-  for (const child of children.flat(Infinity)) if (child) element.append(child);
+  for (const child of children.flat(Infinity)) {
+    if (child) element.append(typeof child === "string" ? child.replace(CONTROL, codeOf) : child);
+  }
   return element;
 }
 
@@ -33,7 +43,7 @@ function fill(element, ...children) {
 
 const link = (params) => `#${new URLSearchParams(params)}`;
 const count = (number) => number.toLocaleString("en");
-const dollars = (amount = 0) => `$${amount.toFixed(amount >= 1 ? 2 : 4)}`;
+const dollars = (amount = 0) => `$${amount.toFixed(amount >= 100 ? 2 : 4)}`;
 const percent = (share) => `${Math.round(share * 100)}%`;
 const pretty = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
 const pill = (status) => h(`span.pill.${status}`, status);

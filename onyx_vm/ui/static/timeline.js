@@ -112,9 +112,9 @@ class Timeline {
       h(
         ".track",
         began > node.start && bar(".wait", node.start, began),
-        bar(isInstant ? ".point" : ".bar", began, end),
+        (isInstant || end > began) && bar(isInstant ? ".point" : ".bar", began, end),
       ),
-      h("span.figure", !isInstant && duration(end - began)),
+      h("span.figure", end > began && duration(end - began)),
       h("span.figure", node.calls && tokens((node.input ?? 0) + (node.output ?? 0))),
       h("span.figure", node.calls && `${node.unconfirmed ? "~" : ""}${dollars(node.cost)}`),
     );
