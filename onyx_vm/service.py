@@ -172,10 +172,8 @@ class Onyx:
         """Carry on a stopped run, from the source stored with it."""
         record = self.find(name)
         stay = around and around.stay
-        if not stay and record.status in (*RESUMABLE, QUEUED):
-            self._check_workspace(record.id, record.launch)
-            if not Path(record.launch.workspace).is_dir():
-                raise HarnessError(f"The workspace of run {record.id}, {record.launch.workspace}, is gone.")
+        if record.status in RESUMABLE and not (record.launch.place or Path(record.launch.workspace).is_dir()):
+            raise HarnessError(f"The workspace of run {record.id}, {record.launch.workspace}, is gone.")
         if (record.status in LIVE and record.status != QUEUED) or not self.store.claim(record.number):
             raise AlreadyRunning(record.id)
         # It may have been resumed and ended since that look.
@@ -192,6 +190,8 @@ class Onyx:
             check_models(rows[0].read(Load).modules, run.models, launch.model)
             if stay:
                 await stay.arrive(run, rows)
+            else:
+                self._check_workspace(record.id, launch)
             if run.surroundings.recall:
                 run.surroundings.recall(rows)
             run.journal.run, run.first_seq = record.number, record.first_seq
@@ -315,8 +315,7 @@ class Onyx:
 
             if earlier:
                 marks.check_here(earlier, launch)
-            else:
-                launch.place = marks.marked(launch.workspace)
+            marks.leave_mark(launch)
 
     def _reuse(self, run: Run, plan: Plan | None = None, taken: set[str] | None = None) -> None:
         if run.launch.retry_of and (record := get_run(self.store, run.launch.retry_of)):

@@ -56,7 +56,10 @@ cd .. && git --git-dir=keeper read-tree "$1"
 """
 # $1 is the last snapshot, and $2 the message. Prints the snapshot, HEAD, the branch, and what it lacks.
 _SNAPSHOT = """
-kept() { git --git-dir=keeper --work-tree=work -c core.quotePath=false "$@"; }
+kept() {
+    git --git-dir=keeper --work-tree=work -c core.quotePath=false \\
+        -c core.excludesFile="$PWD/work/.git/info/exclude" "$@"
+}
 head=$(git -C work rev-parse HEAD) commit=$1
 kept cat-file -e "$head" 2>/dev/null || kept fetch -q --no-recurse-submodules work "$head"
 kept add -A 2>/dev/null || kept add -A

@@ -73,6 +73,7 @@ class Server:
                     time.sleep(RETRY_SECONDS)
                 else:
                     _say("The store is back.")
+                    self.patient = True
                     return connection
 
     @contextlib.contextmanager

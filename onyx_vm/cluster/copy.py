@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 
 from harness.errors import HarnessError
-from onyx_vm.cluster.marks import marked
+from onyx_vm.cluster.marks import leave_mark
 from onyx_vm.protocol import encode
 from onyx_vm.records import Place
 from onyx_vm.store.database import SPAN, Database
@@ -47,7 +47,7 @@ def _copy_run(source: Database, target: Postgres, run: RunRecord) -> int:
     # A run whose folder is gone gets a mark that no folder has.
     run.launch.place = Place(mark="none", host="the machine that it was copied from")
     with contextlib.suppress(HarnessError):
-        run.launch.place = marked(run.launch.workspace)
+        leave_mark(run.launch)
     if run.number > 1:
         # Learning remembers how far it has read by these numbers, so keep them where they are free.
         sql = "SELECT setval('runs_number_seq', ?) FROM runs_number_seq WHERE last_value < ?"

@@ -7,6 +7,7 @@ that one worker takes, once; `porter` is that end.
 import asyncio
 import contextlib
 import dataclasses
+import os
 import secrets
 from typing import Any
 
@@ -29,13 +30,13 @@ FIRST_LOOK_SECONDS = 0.02
 
 
 class Errand(msgspec.Struct, omit_defaults=True):
-    """Either `sh`, or an `agent`'s call of its shell with `arguments`."""
+    """`request` is an `sh`, or an agent that calls its shell with `arguments`."""
 
     run: str
     launch: Launch
-    sh: protocol.Sh | None = None
-    agent: protocol.RunAgent | None = None
-    arguments: dict[str, Any] = {}
+    kind: str
+    request: msgspec.Raw
+    arguments: dict[str, Any]
 
 
 class Report(msgspec.Struct, omit_defaults=True):
@@ -59,10 +60,10 @@ async def sh(run: Run, step: Step, pool: str) -> tuple[int, str, str, bool] | No
     """None if it was interrupted. It outlasts a change of owner: the new one waits for the same errand."""
     store, pool = shared(run.store, "on="), jobs.checked_pool(pool)
     sending = Sending(store, run, step, pool, f"{run.id} {run.first_seq} {step.name}", lasting=True)
-    errand = _errand(run, sh=step.body)
+    errand = _errand(run, step.body, {})
     report = await sending.wait(None if step.earlier(Began.kind) else errand)
     while report.interrupted and step.body.rerun:
-        report = await sending.wait(_errand(run, sh=step.body))
+        report = await sending.wait(errand)
     if report.problem:
         raise ToolError(report.problem)
     return None if report.interrupted else (report.code, report.stdout, report.stderr, report.timed_out)
@@ -76,7 +77,7 @@ def on_pool(tool: Tool, run: Run, step: Step, pool: str) -> Tool:
         sending = Sending(store, run, step, pool, secrets.token_hex(16), lasting=False)
         agent = msgspec.structs.replace(step.body, prompt="")
         try:
-            report = await sending.wait(_errand(run, agent=agent, arguments=arguments))
+            report = await sending.wait(_errand(run, agent, arguments))
         except StepError as error:
             raise ToolError(str(error)) from None
         if report.interrupted:
@@ -86,10 +87,16 @@ def on_pool(tool: Tool, run: Run, step: Step, pool: str) -> Tool:
     return dataclasses.replace(tool, function=call) if tool.name == "shell" else tool
 
 
-def _errand(run: Run, **work: Any) -> Errand:
+def _errand(run: Run, body: protocol.Sh | protocol.RunAgent, arguments: dict[str, Any]) -> Errand:
     launch = run.launch
+    in_worktree = ".onyx/worktrees" in (body.cwd or "") or (isinstance(body, protocol.Sh) and body.scaffold)
+    if launch.place and launch.place.remote and (in_worktree or os.path.isabs(body.cwd or "")):
+        raise ToolError(
+            "With --git, a pool gets a checkout of its own, which has no worktree and another path. "
+            "Use a relative cwd=, or a workspace that the machines share."
+        )
     terms = Launch(launch.workspace, "", permissions=run.workspace.permissions, place=launch.place)
-    return Errand(run.id, terms, **work)
+    return Errand(run.id, terms, body.kind, msgspec.Raw(encode(body)), arguments)
 
 
 @dataclasses.dataclass

@@ -29,7 +29,9 @@ def _opened(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
 
 
-def marked(workspace: str) -> Place:
+def leave_mark(launch: Launch) -> None:
+    """Each owner leaves a new one, so that a copy of the folder from before its time does not pass."""
+    workspace = launch.workspace
     mark, file = secrets.token_hex(16), _file(workspace)
     try:
         file.parent.mkdir(exist_ok=True)
@@ -43,7 +45,7 @@ def marked(workspace: str) -> Place:
         raise HarnessError(
             f"A run on a shared store marks its workspace, and {file} cannot be written: {error}."
         ) from None
-    return Place(mark=mark, host=socket.gethostname())
+    launch.place = Place(launch.place.pool if launch.place else "", socket.gethostname(), mark)
 
 
 def _line(mark: str, workspace: str) -> bytes:

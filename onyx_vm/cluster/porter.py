@@ -19,7 +19,7 @@ from onyx_vm.cluster.errands import Errand, Report, errand_branch
 from onyx_vm.cluster.stay import refuse_beyond
 from onyx_vm.host.agents import narrowed
 from onyx_vm.host.effects import run_command
-from onyx_vm.protocol import encode
+from onyx_vm.protocol import RunAgent, Sh, encode
 from onyx_vm.store.postgres import Postgres
 
 _WANTED = """SELECT 1 FROM errands JOIN runs ON number = errands.run JOIN leases ON leases.run = errands.run
@@ -65,14 +65,15 @@ class Porter:
             marks.check_here(errand.run, launch)
             return await _run(errand, Path(launch.workspace))
         async with _restored(Checkout(place, errand.run, self._allowed)) as checkout:
-            base, absent, branch = place.commit, place.left_out, errand_branch(errand.run)
+            base, head, absent, branch = place.commit, place.head, place.left_out, errand_branch(errand.run)
             report = await _run(errand, checkout.root)
             await checkout.save("The changes of one command", branch)
         if place.commit != base:
             report.changes = (branch, base, place.commit)
         notes = [f"The pool's checkout did not have: {', '.join(absent)}."] * bool(absent)
         notes += [f"These stayed in {place.host}: {', '.join(place.left_out)}."] * bool(place.left_out)
-        if errand.sh:
+        notes += ["Its commits come back as changes to files, not as commits."] * (place.head != head)
+        if errand.kind == Sh.kind:
             report.stderr = "\n".join([report.stderr, *notes])
         else:
             report.stdout = "\n".join([report.stdout, *notes])
@@ -90,11 +91,11 @@ async def _restored(checkout: Checkout) -> AsyncIterator[Checkout]:
 
 async def _run(errand: Errand, root: Path) -> Report:
     with contextlib.closing(Workspace(root, errand.launch.permissions)) as workspace:
-        if errand.sh:
-            report = Report(*await run_command(workspace, errand.sh))
+        if errand.kind == Sh.kind:
+            report = Report(*await run_command(workspace, msgspec.json.decode(errand.request, type=Sh)))
         else:
-            assert errand.agent
-            output = await shell_tool(narrowed(workspace, errand.agent)).function(errand.arguments)
+            agent = msgspec.json.decode(errand.request, type=RunAgent)
+            output = await shell_tool(narrowed(workspace, agent)).function(errand.arguments)
             assert isinstance(output, ToolOutput)
             report = Report(int(output.is_error), redact(output.text))
         report.refusals = sorted(workspace.refusals)

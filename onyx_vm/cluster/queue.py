@@ -32,7 +32,8 @@ async def submit(store: Postgres, run: Run, sources: Sources, pool: str | None, 
         if remote:
             launch.place = await published(run.workspace, remote)
         elif not (launch.retry_of and launch.place):
-            launch.place = marks.marked(launch.workspace)
+            marks.leave_mark(launch)
+        assert launch.place
         pool = _choose_pool(launch.place, pool)
         run.journal.also("queue", lambda: hand_over(store, run.number, run.id, pool))
         await lifecycle.start(run, lifecycle.first_load(run, sources))

@@ -42,6 +42,7 @@ CREATE FUNCTION announce_run() RETURNS trigger LANGUAGE plpgsql AS $$
 CREATE FUNCTION announce_all() RETURNS trigger LANGUAGE plpgsql AS $$
     BEGIN PERFORM pg_notify('{CHANNEL}', ''); RETURN NULL; END $$;
 CREATE TRIGGER announce AFTER INSERT ON signals FOR EACH ROW EXECUTE FUNCTION announce_run();
+CREATE TRIGGER announce AFTER UPDATE OF epoch ON leases FOR EACH ROW EXECUTE FUNCTION announce_run();
 CREATE TRIGGER announce AFTER INSERT ON state FOR EACH STATEMENT EXECUTE FUNCTION announce_all();
 """
 

@@ -19,6 +19,7 @@ from onyx_vm.host.run import Run
 from onyx_vm.host.step import Step
 from onyx_vm.protocol import Failure, encode
 from onyx_vm.records import Outcome
+from onyx_vm.store.database import SPAN
 from onyx_vm.store.journal import Row
 from onyx_vm.store.postgres import Postgres
 from onyx_vm.store.runs import RunRecord, update_run
@@ -39,7 +40,7 @@ class Stay:
     def __init__(self, store: Postgres, record: RunRecord, allowed: Permissions) -> None:
         launch = record.launch
         assert launch.place
-        self.allowed, self.project = allowed, record.project
+        self._allowed, self.project = allowed, record.project
         self._store, self._pool = store, launch.place.pool
         self._wake_at = math.inf
         self.refuse_beyond(launch.permissions)
@@ -47,7 +48,7 @@ class Stay:
         self.root = self.checkout.root if self.checkout else Path(launch.workspace)
 
     def refuse_beyond(self, wanted: Permissions) -> None:
-        refuse_beyond(self.allowed, wanted)
+        refuse_beyond(self._allowed, wanted)
 
     async def arrive(self, run: Run, rows: list[Row]) -> None:
         """Make sure that the workspace has all of the run's changes. The run is claimed by now."""
@@ -56,6 +57,7 @@ class Stay:
         self.refuse_beyond(run.launch.permissions)
         if self.checkout is None:
             marks.check_here(run.id, run.launch)
+            marks.leave_mark(run.launch)
         elif place.left_out:
             raise WorkspaceIncomplete(
                 f"The branch {branch_of(run.id)} has the run's changes but for: {', '.join(place.left_out)}. "
@@ -67,6 +69,12 @@ class Stay:
             await self.checkout.take_branch(
                 contested=rows[-1].kind not in (protocol.Start.kind, Outcome.kind)
             )
+        with self._store.transaction():
+            self._store.fence(run.number)
+            if rows[-1].kind == protocol.Start.kind:
+                # Nothing has followed from it yet, and the program must not see the time it was queued at.
+                rows[-1].time, id = run.clock.now(), run.number * SPAN + rows[-1].seq
+                self._store.query("UPDATE journal SET time = ? WHERE id = ?", rows[-1].time, id)
         run.journal.observers.append(functools.partial(self._on_row, run))
 
     def settle_in(self, run: Run) -> None:

@@ -27,38 +27,40 @@ from onyx_vm.store.postgres import Postgres
 from onyx_vm.store.runs import LIVE, RunRecord, get_run
 
 FORGET_WORKER_SECONDS = 30 * 86_400
-SHUTDOWN_SECONDS = 20
 
 
 class PatientConnector(procrastinate.PsycopgConnector):
     """Procrastinate stops its worker at the first lost connection. With this it waits instead."""
 
+    leaving = False
+
     async def execute_query_async(self, query: Any, **arguments: Any) -> None:
         try:
-            await _patiently(functools.partial(super().execute_query_async, query, **arguments))
+            await self._patiently(functools.partial(super().execute_query_async, query, **arguments))
         except ConnectorException as error:
             # The job that it would finish is gone: finished by an earlier try, or swept.
             if not isinstance(error.__cause__, psycopg.errors.RaiseException):
                 raise
 
     async def execute_query_one_async(self, query: Any, **arguments: Any) -> Any:
-        return await _patiently(functools.partial(super().execute_query_one_async, query, **arguments))
+        return await self._patiently(functools.partial(super().execute_query_one_async, query, **arguments))
 
     async def execute_query_all_async(self, query: Any, **arguments: Any) -> Any:
-        return await _patiently(functools.partial(super().execute_query_all_async, query, **arguments))
+        return await self._patiently(functools.partial(super().execute_query_all_async, query, **arguments))
 
     async def listen_notify(self, on_notification: Any, channels: Any) -> None:
-        await _patiently(functools.partial(super().listen_notify, on_notification, channels))
+        await self._patiently(functools.partial(super().listen_notify, on_notification, channels))
 
-
-async def _patiently(attempt: Callable[[], Awaitable[Any]]) -> Any:
-    while True:
-        try:
-            return await attempt()
-        except ConnectorException as error:
-            if not isinstance(error.__cause__, psycopg.OperationalError):
-                raise
-        await asyncio.sleep(RETRY_SECONDS)
+    async def _patiently(self, attempt: Callable[[], Awaitable[Any]]) -> Any:
+        while True:
+            try:
+                return await attempt()
+            except ConnectorException as error:
+                if not isinstance(error.__cause__, psycopg.OperationalError):
+                    raise
+            if self.leaving:
+                raise asyncio.CancelledError
+            await asyncio.sleep(RETRY_SECONDS)
 
 
 class Worker:
@@ -108,9 +110,10 @@ class Worker:
             self._log(f"Ready for the pool {', '.join(pools)} of {self._store.where}.")
             ended, going = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             self.stop()
+            connector.leaving = True
             for task in going:
                 task.cancel()
-            await asyncio.wait(tasks, timeout=SHUTDOWN_SECONDS if self._store.server.patient else 1)
+            await asyncio.wait(tasks)
             for task in ended:
                 task.result()
 

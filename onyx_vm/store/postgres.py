@@ -9,7 +9,6 @@ import functools
 import itertools
 import re
 import secrets
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -22,7 +21,6 @@ from onyx_vm.store.database import Database, StoreError, check_version
 Statement = Callable[[Connection], Any]
 
 _CREATING = 0x6F6E7978
-_EVERY_RUN = ""
 
 
 class Overtaken(StoreError):
@@ -49,7 +47,7 @@ class Postgres(Database):
         self._sent: list[tuple[Statement, Any]] | None = None
         """The statements of the open transaction, with their results."""
         self._repeatable = True
-        self._announced: Counter[str] = Counter()
+        self._state_writes = 0
         self._seen: dict[int, int] = {}
         try:
             self._adopt(self.server.connect())
@@ -61,6 +59,7 @@ class Postgres(Database):
 
     def _adopt(self, connection: Connection) -> None:
         self._connection, self._listening = connection, False
+        connection.add_notify_handler(lambda notice: self._on_announcement(notice.payload))
 
     def _has_tables(self) -> bool:
         sql = "SELECT FROM pg_tables WHERE schemaname = 'onyx' AND tablename = 'meta'"
@@ -157,18 +156,27 @@ class Postgres(Database):
 
     def changed(self, run: int) -> bool:
         self._send(self._take_announcements)
-        count = self._announced[_EVERY_RUN] + self._announced[str(run)]
-        before, self._seen[run] = self._seen.get(run), count
-        return before != count
+        before = self._seen.get(run)
+        if before is None:
+            # New here, or it has had a signal or a new owner, or announcements may have been missed.
+            self.fence(run)
+        self._seen[run] = self._state_writes
+        return before != self._state_writes
 
     def _take_announcements(self, connection: Connection) -> None:
         if not self._listening:
             connection.execute(f"LISTEN {schema.CHANNEL}")
             self._listening = True
-            self._announced[_EVERY_RUN] += 1
-        for notice in connection.notifies(timeout=0):
-            if notice.payload == _EVERY_RUN or int(notice.payload) in self._seen:
-                self._announced[notice.payload] += 1
+            self._seen.clear()
+        connection.pgconn.consume_input()
+        while notice := connection.pgconn.notifies():
+            self._on_announcement(notice.extra.decode())
+
+    def _on_announcement(self, run: str) -> None:
+        if run:
+            self._seen.pop(int(run), None)
+        else:
+            self._state_writes += 1
 
     def show_life(self) -> None:
         """From now on others can tell whether this session is alive."""
@@ -201,11 +209,15 @@ class Postgres(Database):
 
     def release(self, run: int) -> None:
         self._seen.pop(run, None)
-        self._announced.pop(str(run), None)
         if epoch := self.epochs.pop(run, None):
             # Left in place, it lapses with this session.
             with contextlib.suppress(StoreError) if self._sent is None else contextlib.nullcontext():
                 self.query("UPDATE leases SET session = NULL WHERE run = ? AND epoch = ?", run, epoch)
+        if self._listening and not self.epochs and self._sent is None:
+            # The server keeps each announcement until all who listen have read it.
+            self._listening = False
+            with contextlib.suppress(psycopg.Error):
+                self._connection.execute("UNLISTEN *")
 
     def is_claimed(self, run: int) -> bool:
         sql = "SELECT 1 FROM leases WHERE run = ? AND (session = ? OR alive(session))"

@@ -85,6 +85,7 @@ def test_a_run_stops_rather_than_go_on_without_what_no_commit_holds(cluster, pro
     assert (outcome.status, outcome.error.type) == ("suspended", "WorkspaceIncomplete")
     assert "model.ckpt" in outcome.error.message and str(kept.parent) in outcome.error.message
 
+    assert str(kept.parent) in "".join(project.onyx("trace", run).out.split())
     assert project.onyx("resume", run, "--queue").code == 0
     assert project.onyx("answer", run, "yes").code == 0
     assert cluster.result(run) == "notes\nold\nnot committed\ntrained\n"

@@ -1,6 +1,7 @@
 """Queued runs, and what becomes of them when a worker or the database goes away."""
 
 import signal
+import time
 from decimal import Decimal
 
 from support.cluster import gate, lines
@@ -17,13 +18,15 @@ def test_a_worker_runs_the_submitted_source_with_its_own_keys_and_grants(cluster
     # The machine that submits has no model at all.
     (home / "config.toml").write_text((home / "config.toml").read_text().splitlines()[0])
     source = """
+        import time
         @program
-        async def main(n: int) -> list[str]:
+        async def main(n: int) -> list:
+            began = time.time()
             try:
                 await require("net")
             except InvalidProgram as error:
                 refusal = str(error)
-            return [str(n), await run(prompt="Hello"), (await sh("printf $WORKER")).stdout, refusal]
+            return [str(n), began, await run(prompt="Hello"), (await sh("printf $WORKER")).stdout, refusal]
     """
     assert project.run(source, "n=many", "--queue").code == 2
     unserved = cluster.queue(source, "n=0", "--pool", "nobody")
@@ -32,10 +35,12 @@ def test_a_worker_runs_the_submitted_source_with_its_own_keys_and_grants(cluster
         remember_permissions(onyx.store, onyx.project, Permissions(net=True))
     run = cluster.queue(source, "n=7", "--pool", "nobody")
     (project.path / "main.program.py").unlink()
+    moved = time.time()
     assert project.onyx("resume", run, "--queue", "--pool", "default").out == f"{run}\n"
 
-    *result, refusal = cluster.result(run)
-    assert result == ["7", "ok", "a"] and "Start it with: --allow-net" in refusal
+    n, began, *result, refusal = cluster.result(run)
+    assert began > moved, "the program's clock does not start at the time it was queued"
+    assert [n, *result] == ["7", "ok", "a"] and "Start it with: --allow-net" in refusal
     outcome = cluster.outcome(greedy)
     assert outcome.status == "suspended" and "Start it with: --allow-ssh" in outcome.error.message
     assert project.record(unserved).status == "queued"
@@ -131,6 +136,20 @@ def test_a_database_crash_pauses_work_and_interrupts_none(cluster, project, post
     assert cluster.result(run) == "finished"
     assert [line[:-2] for line in lines(project)] == ["first", "second", "third"]
     assert cluster.result(cluster.queue(STEPS)) == "finished", "they still serve"
+
+
+def test_a_worker_stops_cleanly_while_the_database_is_away(cluster, project, postgres):
+    worker = cluster.worker("a")
+    cluster.queue(STEPS)
+    wait_until(lambda: len(lines(project)) == 2)
+    postgres.stop()
+    try:
+        cluster.wait_for_log("a", "Work is paused")
+        worker.terminate()
+        worker.wait(60)
+    finally:
+        postgres.start()
+    assert project.record().status in ("running", "queued")
 
 
 def test_sigterm_hands_a_run_back_and_a_pause_goes_with_it(cluster, project):

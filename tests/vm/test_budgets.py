@@ -63,6 +63,7 @@ async def test_what_the_server_billed_never_passes_any_budget(project, server, h
     assert {path: billed[path] for path, limit in limits.items() if billed[path] > limit} == {}
 
 
+@pytest.mark.usefixtures("both_stores")
 def test_200_agents_use_most_of_a_dollar(project, server):
     server.script = lambda seen: Reply("ok", usage=Usage(len(seen.raw) // 4, 600), delay=0.005)
     source = """
@@ -78,6 +79,7 @@ def test_200_agents_use_most_of_a_dollar(project, server):
     assert Decimal("0.85") <= server.billed <= 1 and server.peak > 1
 
 
+@pytest.mark.usefixtures("both_stores")
 def test_spending_is_for_the_current_program(project, server):
     server.script = lambda seen: Reply("ok", usage=Usage(1000, 1000, cache_read=0))
     done = project.run("""

@@ -13,8 +13,10 @@ from onyx_vm.store.sqlite import Sqlite
 FIXTURES = Path(__file__).parent / "stores"
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_kills_at_random_moments_repeat_no_effect(project, server, seed):
+@pytest.mark.parametrize(
+    ("seed", "both_stores"), list(enumerate(["sqlite"] * 3 + ["postgres"])), indirect=["both_stores"]
+)
+def test_kills_at_random_moments_repeat_no_effect(project, server, seed, both_stores):
     assert crash_and_resume(project, server, seed, kills=8) >= 3
 
 

@@ -2,6 +2,7 @@ import copy
 import json
 import subprocess
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.server import call
@@ -17,6 +18,7 @@ BOARD = """
 """
 
 
+@pytest.mark.usefixtures("both_stores")
 def test_updates_are_atomic_and_outlive_the_run(project):
     source = f"""{BOARD}
         from onyx_vm import State
@@ -88,6 +90,7 @@ def test_a_changed_model_never_drops_data(project):
     assert project.onyx("retry", "last", "--json").result == {"items": [{"name": 1}]}
 
 
+@pytest.mark.usefixtures("both_stores")
 def test_the_state_commands(project):
     run = project.run(f"{BOARD}        @program\n        async def main(): await board.update(bump)").json[
         "run"
@@ -122,6 +125,7 @@ def test_worktrees_share_their_repositorys_state(project, tmp_path):
     assert (counts, elsewhere) == ([1, 2], 1)
 
 
+@pytest.mark.usefixtures("both_stores")
 def test_a_subscriber_misses_no_write_of_another_process(project):
     project.write(
         "main",
@@ -197,6 +201,7 @@ def test_an_agent_is_gated_by_its_grants(project, server):
     assert project.onyx("state", "history", "board", "--json").json[0]["step"].startswith("main/finder/")
 
 
+@pytest.mark.usefixtures("both_stores")
 def test_a_stale_replace_is_refused_and_an_append_is_not(project, server):
     replace = call("state", name="board", patch=[{"op": "replace", "path": "/count", "value": 10}])
     append = call("state", name="board", patch=[{"op": "add", "path": "/items/-", "value": "a"}])
