@@ -11,7 +11,7 @@ from mcp import types
 from mcp.server import Server
 
 from harness.external.relay import MAX_REQUEST_BYTES
-from harness.external.turn import FOREVER_MS, Turn
+from harness.external.turn import FOREVER_MS, NO_TOKEN_LIMIT, Turn
 from harness.providers.history import Json, base64_of, encode
 
 _LARGEST_RESULT = 500_000
@@ -75,8 +75,8 @@ def _options(turn: Turn) -> ClaudeAgentOptions:
                 "ANTHROPIC_API_KEY": turn.relay.token,
                 "API_TIMEOUT_MS": str(FOREVER_MS),
                 "CLAUDE_CODE_MAX_RETRIES": "0",
-                "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(turn.model.context),
-                "MAX_MCP_OUTPUT_TOKENS": str(_LARGEST_RESULT),
+                "CLAUDE_CODE_BLOCKING_LIMIT_OVERRIDE": str(NO_TOKEN_LIMIT),
+                "MAX_MCP_OUTPUT_TOKENS": str(NO_TOKEN_LIMIT),
                 "ENABLE_TOOL_SEARCH": "false",
             }
         ),

@@ -6,14 +6,13 @@ from typing import Any
 
 import anyio
 import msgspec
-from codex_cli_bin import bundled_codex_path
+from codex_cli_bin import bundled_codex_path  # type: ignore[import-untyped]
 from openai_codex.client import CodexClient, CodexConfig
 from openai_codex.generated.v2_all import ThreadInjectItemsResponse
 
-from harness.external.turn import FOREVER_MS, PATIENCE_SECONDS, Turn
+from harness.external.turn import FOREVER_MS, NO_TOKEN_LIMIT, PATIENCE_SECONDS, Turn
 from harness.providers.history import Json, data_url, encode
 
-_NO_LIMIT = 100_000_000
 _FEATURES_OFF = (
     "api_key_model_discovery apps enable_request_compression goals hooks image_generation incremental_tools "
     "incremental_tools_legacy multi_agent plugins shell_snapshot shell_tool skill_search sleep_tool "
@@ -33,10 +32,9 @@ _SETTINGS = {
     "include_environment_context": False,
     "project_root_markers": [],
     "project_doc_max_bytes": 0,
-    # The loop cuts results, compacts the conversation and tries a call again.
-    "tool_output_token_limit": _NO_LIMIT,
-    "model_auto_compact_token_limit": _NO_LIMIT,
-    "model_context_window": _NO_LIMIT,
+    "tool_output_token_limit": NO_TOKEN_LIMIT,
+    "model_auto_compact_token_limit": NO_TOKEN_LIMIT,
+    "model_context_window": NO_TOKEN_LIMIT,
     "model_providers.onyx.request_max_retries": 0,
     "model_providers.onyx.stream_max_retries": 0,
     "model_providers.onyx.stream_idle_timeout_ms": FOREVER_MS,
@@ -45,13 +43,13 @@ _SETTINGS = {
     "model_providers.onyx.env_key": "RELAY_TOKEN",
     "model_provider": "onyx",
 }
-_PLAIN_TOOL_CALLS = {
+_PLAIN_TOOL_CALLS: Json = {
     "tool_mode": None,
     "use_responses_lite": False,
     "multi_agent_version": None,
     "experimental_supported_tools": [],
     "supports_search_tool": False,
-    "max_context_window": _NO_LIMIT,
+    "max_context_window": NO_TOKEN_LIMIT,
 }
 """By its catalog, most models call tools from JavaScript that Codex runs, and start agents of their own."""
 

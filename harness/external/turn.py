@@ -17,6 +17,8 @@ PATIENCE_SECONDS = 120
 """For the program's own work between a reply and its next request."""
 FOREVER_MS = 2_000_000_000
 """For its time limits: it gets a reply only when the tools have run."""
+NO_TOKEN_LIMIT = 100_000_000
+"""For its limits on size: the loop cuts results and compacts the conversation."""
 
 Program = Callable[["Turn"], Awaitable[str]]
 """Runs the program for one turn, and returns why that ended. Cancelling it ends the process."""
@@ -59,9 +61,9 @@ class Turn:
         None if it has to be started again: `request` holds more than that, or it went its own way.
         """
         count = len(self.request.messages)
-        if request.messages[:count] != self.request.messages or self._posted.reply.done():
+        if len(request.messages) <= count or request.messages[:count] != self.request.messages:
             return None
-        reply, *rest = request.messages[count:] or [None]
+        reply, *rest = request.messages[count:]
         results = [each for each in rest if isinstance(each, ToolResult)]
         if not (isinstance(reply, Assistant) and reply.stop == "end" and results and results == rest):
             return None
