@@ -1,7 +1,5 @@
-import getpass
 import http.server
 import os
-import socket
 import ssl
 import subprocess
 import threading
@@ -10,6 +8,7 @@ from base64 import b64encode
 import pytest
 from support.needs import program
 from support.sandbox import git, output, script, wait_for
+from support.sshd import lab_server
 
 from harness.errors import Refused, ToolError
 
@@ -18,35 +17,10 @@ pytestmark = pytest.mark.anyio
 TOKEN = "made-up-token-0123456789"
 
 
-def keygen(path):
-    subprocess.run([program("ssh-keygen"), "-q", "-t", "ed25519", "-N", "", "-f", path], check=True)
-
-
 @pytest.fixture
 def ssh_server(user, tmp_path):
-    """`ssh lab` reaches a server on loopback, with a key that is kept outside ~/.ssh."""
-    keygen(tmp_path / "host_key")
-    keygen(user / "lab_key")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    settings = tmp_path / "sshd_config"
-    settings.write_text(
-        f"ListenAddress 127.0.0.1:{port}\nHostKey {tmp_path}/host_key\nPidFile none\nStrictModes no\n"
-        f"AuthorizedKeysFile {user}/lab_key.pub\nSetEnv HOME={tmp_path}\n"
-    )
-    (user / ".ssh/known_hosts").write_text(f"[127.0.0.1]:{port} {(tmp_path / 'host_key.pub').read_text()}")
-    (user / ".ssh/config").write_text(
-        f"Host lab\n HostName 127.0.0.1\n Port {port}\n User {getpass.getuser()}\n"
-        f" IdentityFile {user}/lab_key\n ControlMaster auto\n ControlPath {user}/.ssh/c\n"
-    )
-    if os.geteuid() == 0:
-        os.makedirs("/run/sshd", exist_ok=True)
-    with subprocess.Popen(
-        [program("/usr/sbin/sshd"), "-De", "-f", settings], stderr=subprocess.PIPE
-    ) as server:
-        assert b"listening" in server.stderr.readline()
+    with lab_server(user, tmp_path):
         yield
-        server.terminate()
 
 
 async def test_ssh_and_rsync_with_a_key_then_an_agent(

@@ -1,0 +1,214 @@
+"""The git side of autoresearch.
+
+The branch only ever moves forward, to a commit that won. A trial is a commit beside it, whose files are put
+in a checkout for as long as they are measured. Names and a model's words are arguments, never script.
+"""
+
+import hashlib
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from datetime import datetime
+
+from autoresearch_records import FOLDER, one_line
+
+from onyx_vm import CommandFailed, CommandInterrupted, InvalidProgram, Worktree, sh, worktree
+
+TAKEN = 43
+
+PRELUDE = r"""
+git() { command git -c core.hooksPath=/dev/null -c gc.auto=0 -c core.quotePath=false "$@"; }
+identify() {
+    git var GIT_COMMITTER_IDENT >/dev/null 2>&1 || export GIT_AUTHOR_NAME=Onyx GIT_COMMITTER_NAME=Onyx \
+        GIT_AUTHOR_EMAIL=onyx@localhost GIT_COMMITTER_EMAIL=onyx@localhost
+}
+"""
+UNLOCK = r"""
+own=$(git rev-parse --git-dir)
+rm -f "$own/index.lock" "$own/HEAD.lock" "$(git rev-parse --git-path "$(git symbolic-ref -q HEAD).lock")"
+"""
+SHOW = r"""
+branch=$1 head=$2 shown=$3 wanted=$4 advance=$5; shift 5
+case $(echo $(git rev-parse HEAD --symbolic-full-name HEAD)) in
+    "$head refs/heads/$branch" | "$wanted refs/heads/$branch") ;;
+    *) echo "Something else has moved $PWD from $branch at $head." >&2; exit 1 ;;
+esac
+if ! git diff --quiet "$shown" -- :/ "$@" && ! git diff --quiet "$wanted" -- :/ "$@"; then
+    identify; git stash push -q -m "autoresearch undid these changes"
+fi
+git diff --cached --relative --name-only --no-renames --diff-filter=D "$wanted" | while read -r new; do
+    [ ! -e "$new" ] || { echo "$new"; exit 43; }
+done
+git read-tree --reset -u "$wanted"
+[ -z "$advance" ] || git update-ref -m autoresearch HEAD "$wanted"
+"""
+COMMIT = r"""
+best=$1 message=$2 refs=$3; shift 3
+git add --all --force
+tree=$(git write-tree)
+[ "$tree" != "$(git rev-parse "$best^{tree}")" ] || exit 0
+identify
+commit=$(git commit-tree --no-gpg-sign -p "$best" -m "$message" "$tree")
+git update-ref "$refs/$commit" "$commit"
+echo "$commit"
+git diff --relative --name-only --no-renames "$best" "$commit" -- . "$@"
+"""
+COMBINE = r"""
+git reset -q --hard "$1"
+identify
+if git cherry-pick -n "$2" >&2; then git log -1 --format=%s "$2"; fi
+"""
+
+
+class Outage(Exception):
+    """A failure that is not the experiment's: git, the disk, the network or the device."""
+
+
+class NameTaken(Exception):
+    """A trial adds a file where the user has an untracked one."""
+
+
+async def git(script: str, *arguments: str, cwd: str | None = None) -> str:
+    """Run a script that is safe to repeat. After a crash, it first clears the locks that its git left."""
+    mend = ""
+    while True:
+        try:
+            done = await sh(["sh", "-es", "--", *arguments], input=PRELUDE + mend + script, cwd=cwd)
+        except CommandInterrupted:
+            mend = UNLOCK
+        except CommandFailed as error:
+            if error.code == TAKEN:
+                raise NameTaken(error.stdout.strip()) from None
+            raise Outage(f"git failed: {error.stderr.strip() or error}") from None
+        else:
+            return done.stdout.rstrip("\n")
+
+
+@dataclass
+class Checkout:
+    """A folder that the command runs in: the user's own, or a worktree."""
+
+    path: str
+    branch: str
+    head: str
+    shown: str
+    """The commit whose files are in it."""
+    outputs: list[str]
+    """Tracked files that the command itself writes, such as a lock file."""
+
+    async def show(self, commit: str, advance: bool = False) -> None:
+        """Changes that nobody expected may be the user's, so they go to the stash. Untracked files stay."""
+        arguments = (self.branch, self.head, self.shown, commit, "yes" * advance, *self.not_outputs())
+        await git(SHOW, *arguments, cwd=self.path)
+        self.shown, self.head = commit, commit if advance else self.head
+
+    async def changed(self) -> list[str]:
+        script = 'git diff --relative --name-only "$@"'
+        return (await git(script, self.shown, "--", ".", *self.not_outputs(), cwd=self.path)).splitlines()
+
+    def not_outputs(self) -> list[str]:
+        return [f":(exclude,literal){path}" for path in self.outputs]
+
+
+@dataclass
+class Repository:
+    folder: str
+    name: str
+    """Tells this folder from any other, on any machine."""
+    tag: str
+    editable: list[str]
+    python_folders: list[str]
+    tracks_results: bool
+    checkout: Checkout
+
+    @property
+    def best(self) -> str:
+        return self.checkout.head
+
+    @property
+    def branch(self) -> str:
+        return self.checkout.branch
+
+    async def advance(self, commit: str) -> None:
+        await self.checkout.show(commit, advance=True)
+
+    async def undo_setup(self) -> None:
+        await git('git symbolic-ref HEAD "refs/heads/$1"; git update-ref HEAD "$2"', self.branch, self.best)
+        await self.checkout.show(self.best)
+
+    async def untracked(self, ignored_too: bool) -> list[str]:
+        script = f"git ls-files --others --directory {'' if ignored_too else '--exclude-standard'}"
+        names = (await git(script)).splitlines()
+        return [name for name in names if not name.startswith(".onyx/") and "__pycache__" not in name]
+
+
+async def open_repository(editable: list[str], tag: str | None) -> Repository:
+    """Refuse a tree that is not clean, and make the run's branch."""
+    try:
+        head, folder, host = (await git("git rev-parse --verify HEAD; pwd -P; uname -n")).splitlines()
+        matched = (await git('git ls-files -- "$@"', *editable)).splitlines() if editable else []
+    except Outage as error:
+        raise InvalidProgram(f"autoresearch needs a git repository with a commit. {error}") from None
+    if changed := await git("git status --short --untracked-files=no"):
+        raise InvalidProgram(
+            "There are uncommitted changes. Commit or stash them first, or if a stopped run left them, "
+            f"use `onyx resume`.\n{changed[:2000]}"
+        )
+    if not matched:
+        raise InvalidProgram(f"editable={','.join(editable)} matches no tracked file. Name those to work on.")
+    script = "git for-each-ref --format='%(refname)' refs/heads/autoresearch; git ls-files results.tsv"
+    used = (await git(f"{script}; [ ! -d {FOLDER} ] || ls {FOLDER}")).splitlines()
+    today = datetime.now()
+    wanted = tag or f"{today:%b}{today.day}".lower()
+    tags = [wanted, *(f"{wanted}-{number}" for number in range(2, len(used) + 2))]
+    tag = next(each for each in tags if each not in used and f"refs/heads/autoresearch/{each}" not in used)
+    branch = f"autoresearch/{tag}"
+    await git(f'git checkout -q -B "$1"; mkdir -p {FOLDER}; echo "*" >{FOLDER}/.gitignore', branch)
+    return Repository(
+        folder,
+        hashlib.sha256(f"{host} {folder}".encode()).hexdigest()[:12],
+        tag,
+        editable,
+        sorted({path.rpartition("/")[0] or "." for path in matched if path.endswith(".py")}),
+        "results.tsv" in used,
+        Checkout(".", branch, head, head, []),
+    )
+
+
+async def scratch_worktree(name: str, copy: list[str], stack: AsyncExitStack) -> Worktree:
+    try:
+        tree = await stack.enter_async_context(worktree(name, copy=copy))
+    except CommandFailed as error:
+        raise Outage(str(error)) from None
+    stack.push_async_callback(tree.discard)
+    return tree
+
+
+@dataclass
+class Desk:
+    """Where an agent edits: a worktree with the best commit's files, and nothing else."""
+
+    repository: Repository
+    path: str
+
+    @classmethod
+    async def open(cls, repository: Repository, stack: AsyncExitStack) -> "Desk":
+        return cls(repository, (await scratch_worktree("autoresearch-desk", [], stack)).path)
+
+    async def clear(self) -> None:
+        await git('git reset -q --hard "$1"; git clean -qfdx', self.repository.best, cwd=self.path)
+
+    async def commit(self, idea: str) -> tuple[str | None, list[str]]:
+        """The commit, unless nothing was changed, and the changed files that are not editable."""
+        repository = self.repository
+        refs = f"refs/autoresearch/{repository.tag}"  # So that git keeps the commits that lost.
+        others = [f":(exclude){pattern}" for pattern in repository.editable]
+        printed = await git(
+            COMMIT, repository.best, one_line(idea) or "Experiment", refs, *others, cwd=self.path
+        )
+        commit, *protected = printed.split("\n")
+        return commit or None, protected
+
+    async def combine(self, commit: str) -> str | None:
+        """That commit's change on top of the best, unless they conflict."""
+        idea = await git(COMBINE, self.repository.best, commit, cwd=self.path)
+        return (await self.commit(idea))[0] if idea else None
