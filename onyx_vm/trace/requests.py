@@ -15,6 +15,7 @@ from harness.providers.catalog import Models
 from harness.providers.remote import request_body
 from harness.session import repair
 from harness.tools.base import Tool
+from onyx_vm.host.agent_files import EXTERNAL
 from onyx_vm.protocol import RunAgent
 from onyx_vm.records import ENTRY_KINDS, AgentStart, ModelRequest, Setup
 from onyx_vm.store.journal import Row, entries_of, read_rows
@@ -33,6 +34,8 @@ def sent_request(trace: Trace, node: Node, number: int, settings: Settings) -> A
     sent = row.read(ModelRequest)
     if node.kind != RunAgent.kind or sent.purpose not in ("turn", "compaction"):
         raise HarnessError(f"A tool made that request, of {sent.model}, and the journal has only its cost.")
+    if (writer := rows[0].read(RunAgent).type) in EXTERNAL:
+        raise HarnessError(f"{writer} wrote that request, and the journal has only its messages and cost.")
     request = _rebuild(trace, [each for each in rows if each.seq < row.seq], sent)
     provider, _, model = sent.model.partition("/")
     if vendor := Models(settings).vendors.get(provider):

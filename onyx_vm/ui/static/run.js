@@ -17,10 +17,11 @@ class Run {
     const overview = await partOfRun(this.id, "overview", { since: this.overview?.seq ?? 0 });
     if (overview.first_seq !== this.overview?.first_seq) Object.assign(this, { top: null, nodes: new Map() });
     Object.assign(this, { id: overview.run, overview });
-    for (const news of overview.nodes) {
-      const known = this.nodes.get(news.step);
-      const node = Object.assign(known ?? { children: [] }, news);
-      if (!known) {
+    for (const node of overview.nodes) {
+      const known = this.nodes.get(node.step);
+      if (known) Object.assign(known, node);
+      else {
+        node.children = [];
         this.nodes.set(node.step, node);
         this.nodes.get(node.parent)?.children.push(node);
         this.top ??= node;
