@@ -30,7 +30,7 @@ def home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("HF_HOME", MODEL_CACHE)
     monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("user")))
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
-    for name in [name for name in os.environ if name.endswith("_API_KEY")]:
+    for name in [name for name in os.environ if name.endswith("_API_KEY") or name.startswith("OTEL_")]:
         monkeypatch.delenv(name)
     return path
 
@@ -64,7 +64,7 @@ def both_stores(request, home, server, monkeypatch):
         yield
         return
     postgres = request.getfixturevalue("postgres")
-    address, config = postgres.address(postgres.new_database()), server.config
+    address, config = postgres.address(postgres.empty_database()), server.config
     use_store(home, address)
     monkeypatch.setattr(
         server, "config", lambda *args, **more: f'store = "{address}"\n{config(*args, **more)}'
