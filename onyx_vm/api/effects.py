@@ -63,13 +63,14 @@ async def sh(
     using: Credential | Sequence[Credential] | None = None,
     on: str | None = None,
     rerun: bool = False,
+    name: str = "sh",
 ) -> CommandResult:
     """Run a confined command. A list never meets a shell. `rerun` says it is safe to repeat after a crash."""
     words = command_words(command)
     lent: list[Credential] = [using] if isinstance(using, str) else list(using or ())
     variables = None if env is None else dict(env)
     body = protocol.Sh(words, seconds(timeout), optional_path(cwd), variables, input, lent, on, rerun)
-    return await perform_command(body, "sh", check)
+    return await perform_command(body, str(name) or "sh", check)
 
 
 async def perform_command(
