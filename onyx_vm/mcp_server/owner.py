@@ -42,6 +42,9 @@ class Owner:
         """Steering such a run would lend the caller its permissions, and its trace holds what it read."""
         if record.launch.workspace != str(self.onyx.workspace):
             return f"Run {record.id} belongs to another workspace."
+        place = record.launch.place
+        if (place and place.remote) or self.onyx.store.in_queue(record.number):
+            return f"Run {record.id} belongs to the workers."
         if flags := self.permissions.lacks(record.launch.permissions).flags():
             return f"Run {record.id} has permissions that this server was not given: {' '.join(flags)}."
         return None

@@ -127,6 +127,7 @@ def test_typed_output_state_functions_follow_up_and_trace(project, server, kind,
     assert called == ["shell", "double", "read_file", "long", "finish", "state", "finish", "finish"]
     calls = [row for row in rows if row["kind"] == "model_call"]
     assert len(calls) == 7 and all(row["cost_usd"] <= row["reserved"] for row in calls)
+    assert "wrote that request" in project.onyx("trace", "last", calls[0]["step"], "--request", 1).err
 
 
 def test_it_is_confined_and_obeys_nothing_that_a_repository_brings(project, server, kind, running, tmp_path):
@@ -198,7 +199,7 @@ def test_the_budget_cannot_be_passed(project, server, kind):
     assert server.requests[-1].max_output < 16_000
 
 
-def test_notify_cancel_timeout_and_the_step_limit(project, server, kind, running):
+def test_pause_notify_cancel_timeout_and_the_step_limit(project, server, kind, running):
     alive = {}
 
     async def script(seen):
@@ -217,9 +218,15 @@ def test_notify_cancel_timeout_and_the_step_limit(project, server, kind, running
         async def main() -> list:
             async def began() -> str:
                 "Say that you have begun."
-                await steered.notify("Turn left.")
+                await steered.pause()
+                paused.set()
                 return "Noted."
+            paused = asyncio.Event()
             steered = await spawn(type="{kind}", prompt="steer", tools=[began])
+            await paused.wait()
+            await sleep(0.2)
+            await steered.notify("Turn left.")
+            await steered.resume()
             ends = [await steered.result()]
             held = await spawn(type="{kind}", prompt="hang")
             while not await files.glob("hang.asked"):

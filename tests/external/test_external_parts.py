@@ -16,8 +16,8 @@ from harness.external.agent import ExternalAgent
 from harness.external.relay import Relay
 from harness.messages import Assistant, Text, User
 from harness.session import MemorySession
-from harness.testing import scripted_model
 from harness.tools.base import tool
+from onyx_vm.testing import run_program
 
 pytestmark = pytest.mark.anyio
 
@@ -47,14 +47,16 @@ def test_the_makers_own_model_stands_in_for_a_default_of_another_api(monkeypatch
             KINDS["codex"].model(models, None, None)
 
 
-def test_a_missing_sdk_is_named_and_a_scripted_model_needs_none(monkeypatch):
+def test_a_missing_sdk_is_named_and_a_scripted_model_needs_none(project, monkeypatch):
     monkeypatch.setattr(harness.external, "find_spec", lambda name: None)
     with ModelServer(api="openai-responses") as server:
         models = server.models()
         with pytest.raises(ConfigError, match=r"onyx-vm\[codex\]"):
             KINDS["codex"].model(models, None, None)
-    monkeypatch.setattr(models, "get", lambda name: scripted_model([]))
-    assert KINDS["codex"].model(models, None, None).endpoint is None
+    source = (
+        "\n@program\nasync def main() -> int:\n return await run('a', type='codex', prompt='?', output=int)"
+    )
+    assert run_program(project.write("main", source), agents={"a": 7}).result == 7
 
 
 async def test_the_relay_takes_only_model_requests_that_carry_its_token():
