@@ -75,7 +75,7 @@ async def in_terminal(kind: Callable[[Onyx, Display], S], onyx: Onyx, args: argp
 
     # The prompt comes first. What is typed before the run has begun waits in `lines`.
     keyboard = asyncio.create_task(screen.attend(session, lines.put_nowait))
-    keyboard.add_done_callback(lambda _: session.started and session.started.interrupt())
+    keyboard.add_done_callback(lambda _: session.interrupt())
     await asyncio.sleep(0.005)
     try:
         return await see_out(session, args, feed)
@@ -93,17 +93,23 @@ async def see_out(session: Session, args: argparse.Namespace, feed: Callable[[],
     permissions = owning.permissions(args)
     if args.resume:
         if args.max_agents or (args.model and "model" not in session.commands):
-            raise HarnessError(
-                f"A continued {session.name} keeps its {'--max-agents' if args.max_agents else '--model'}. Leave that out."
-            )
+            flag = "--max-agents" if args.max_agents else "--model"
+            raise HarnessError(f"A continued {session.name} keeps its {flag}. Leave that out.")
         started = await session.resume(args.resume, args.budget, permissions, args.model)
     else:
         started = await session.start(
             model=args.model, budget=args.budget, max_agents=args.max_agents, permissions=permissions
         )
     owning.on_stop_signals(started.interrupt)
-    feeding = asyncio.ensure_future(feed())
-    feeding.add_done_callback(lambda _: feeding.cancelled() or (feeding.exception() and started.interrupt()))
+
+    async def feed_or_stop() -> None:
+        try:
+            await feed()
+        except Exception:
+            started.interrupt()
+            raise
+
+    feeding = asyncio.create_task(feed_or_stop())
     try:
         outcome = await started.outcome()
     finally:

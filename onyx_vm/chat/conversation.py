@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from harness.memory.folders import CHAT, Project
-from harness.messages import Assistant, Entry, Summary, ToolResult
+from harness.messages import Assistant, Entry, Summary, ToolCall, ToolResult
 from harness.providers.catalog import Models
 from harness.skills.library import load_library
 from onyx_vm.chat.background import News
@@ -18,14 +18,14 @@ from onyx_vm.records import ENTRY_KINDS, Waiting
 from onyx_vm.service import Onyx, Started
 from onyx_vm.source.loader import program_name, visible_programs
 from onyx_vm.store.journal import Row
-from onyx_vm.trace.words import call_text, counted
+from onyx_vm.trace.words import arguments_of, call_text
 
 QUIET_SECONDS = 0.3
 LONGEST_DELAY = 2.0
 """News is told once no more has come for the first, and a stream of it at least after the second."""
 TOLD_ITEMS = 30
 RECALLED = 6
-RESULT_LINES = 3
+CALL_LINES, RESULT_LINES = 10, 3
 CLOSED = "Closed"
 
 
@@ -142,14 +142,18 @@ class Chat(Session):
             if entry.text:
                 self.display.reply(entry.text, final=not entry.calls)
             for call in entry.calls:
-                self.display.note(f"● {call_text(call)}", "cyan", one_line=True)
+                self._show_lines("● ", _call_lines(call), CALL_LINES, "cyan")
         elif isinstance(entry, ToolResult):
             lines = entry.text.strip().splitlines()
-            more = [f"… {counted(len(lines) - RESULT_LINES, 'more line')}"] * (len(lines) > RESULT_LINES)
-            for line in lines[:RESULT_LINES] + more:
-                self.display.note(f"  {line}", "red" if entry.is_error else "dim", one_line=True)
+            self._show_lines("  ", lines, RESULT_LINES, "red" if entry.is_error else "dim")
         elif isinstance(entry, Summary):
             self.display.note("The earlier part of the conversation was summarised.")
+
+    def _show_lines(self, mark: str, lines: list[str], limit: int, style: str) -> None:
+        if len(lines) > limit + 1:
+            lines = [*lines[:limit], f"… {len(lines) - limit:,} more lines"]
+        for at, line in enumerate(lines):
+            self.display.note(f"{'  ' if at else mark}{line}", style, one_line=True)
 
     def _show_ending(self, result: Result) -> None:
         self.display.end_stream()
@@ -191,6 +195,15 @@ class Chat(Session):
         # Not as steering, or a steady stream of news would never let a turn end.
         await self.until(lambda: self.started and self.is_idle)
         self.order("news", _report(self.news))
+
+
+def _call_lines(call: ToolCall) -> list[str]:
+    match call.name, arguments_of(call):
+        case "script", {"code": str(code)} if "\n" in code.strip():
+            return [call.name, *code.strip("\n").splitlines()]
+        case "write_file" | "edit_file", {"path": str(path)}:
+            return [f"{call.name} {path}"]
+    return [call_text(call)]
 
 
 def _report(news: list[News]) -> str:

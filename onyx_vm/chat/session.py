@@ -27,7 +27,7 @@ from onyx_vm.steps import matching
 from onyx_vm.store.journal import Row
 from onyx_vm.store.runs import RunRecord, list_runs
 from onyx_vm.trace import outline
-from onyx_vm.trace.tree import Tree
+from onyx_vm.trace.tree import Node, Tree
 from onyx_vm.trace.words import counted, dollars
 
 ORDERS_VERSION = 1
@@ -145,6 +145,11 @@ class Session(ABC):
         elif self.started and self.activity:
             self.order("stop")
 
+    def interrupt(self) -> None:
+        """Stop the whole run where it is, for --continue."""
+        if self.started:
+            self.started.interrupt()
+
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
             self._moved.clear()
@@ -203,7 +208,7 @@ class Session(ABC):
 
     def steps_at_work(self) -> list[outline.Line]:
         tree, running = self.tree, self.background.running
-        shown = {}
+        shown: dict[str, Node] = {}
         for node in (*tree.open.values(), *tree.queued.values()):
             around = list(tree.enclosing(node.step))
             if any(each.step in running for each in around):

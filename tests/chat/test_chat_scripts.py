@@ -27,13 +27,14 @@ def test_one_prompt_with_its_instructions_skills_and_log_then_another(project, s
     system = server.requests[0].system
     assert "\n\nAlways rhyme." in system and "- programs:" in system and "- models:" in system
     assert {"shell", "edit_file", "memory", "script", "check", "runs"} <= set(server.requests[0].tools)
-    assert authoring_guide()[:500] in server.requests[1].last
+    assert authoring_guide() in server.requests[1].last
     assert "test/model  3     15" in server.requests[2].last
     assert server.requests[3].last.startswith("InvalidProgram: cell-1:2:")
     assert "hello → Done." in next(home.rglob("log/*.md")).read_text()
 
     second = project.onyx("chat", "--continue", "--json", "-p", "and now?")
     assert second.result == "Again." and second.json["cost_usd"] == float(server.billed)
+    assert project.onyx("cancel", "last").code == 0 and project.record().status == "cancelled"
     assert server.requests[5].users == ["hello", "and now?"] and server.requests[6].last == "1000000\n"
 
 
@@ -132,3 +133,19 @@ def test_heartbeat_wakes_it_only_when_something_needs_attention(project, server)
     told = "\n".join(seen.last for seen in server.requests if is_main(seen))
     assert told.count("◆") == 1 and "◆ heartbeat: [attention] The disk is full." in told
     assert "✓ heartbeat ended" in told
+
+
+def test_it_is_told_of_a_lost_repl_and_scripts_on_in_a_new_one(project, server, home):
+    server.configure(home, "max_cpu_seconds = 0.5")
+    job = "@program\nasync def job(wait: float) -> int:\n    await sleep(wait)\n    return 7\n"
+    server.script = [
+        call("script", code=f"{job}await spawn(job(1000))"),
+        call("script", code="import itertools\nsum(itertools.count())"),
+        "It spun.",
+        call("script", code=f"{job}await spawn(job(0.01))"),
+        "Started again.",
+        "Seven.",
+    ]
+    assert project.onyx("chat", "-p", "go").out == "It spun.\nStarted again.\nSeven.\n"
+    assert server.requests[3].last.endswith("The REPL was ended, and with it: job")
+    assert server.requests[5].last.endswith("✓ job ended: 7")

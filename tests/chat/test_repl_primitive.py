@@ -95,8 +95,9 @@ def test_timeouts_state_nesting_and_agents_that_outlive_their_cell(project, serv
                 said = [await r.run("n")]
                 await r.run("h = await spawn(prompt='one', tools=[])")
                 said.append(await r.run("await h.result()"))
-                said.append(await r.run("async with repl({'m': n}) as inner: print(await inner.run('m * 21'))"))
-                await r.run("class B(BaseModel):\\n  notes: list[str] = []\\nb = state('board', B, scope='run')")
+                said.append(await r.run("async with repl({'m': n}) as i: print(await i.run('m * 21'))"))
+                await r.run("class B(BaseModel):\\n  notes: list[str] = []")
+                await r.run("b = state('board', B, scope='run')")
                 await r.run(
                     "@program\\nasync def late() -> None:\\n  await sleep(0.2)\\n"
                     "  await b.update(lambda b: b.notes.append('late'))\\nawait spawn(late())"
