@@ -1,0 +1,249 @@
+"""The repository behind `origin`, through `gh api` and git.
+
+Text goes to GitHub as JSON on standard input, never as part of a command. Whatever is posted ends in a
+hidden mark, by which it is found again after a crash, so that nothing is posted twice.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from pydantic import BaseModel
+
+from onyx_vm import CommandFailed, CommandTimeout, require, sh
+from stdlib_programs.github_api import Refused, Unavailable, get, pages, patiently, request
+from stdlib_programs.prompts import clip
+
+GIT_SECONDS = 1800
+MAX_BODY = 60_000
+
+_REMOTE = re.compile(
+    r"(?:\w+://)?(?:[^/@]*@)?(?P<host>[\w.-]+)(?::\d+/|:/?|(?<=\w)/)(?P<name>[\w.-]+/[\w.-]+?)(?:\.git)?/?"
+)
+_GIT_OUTAGE = re.compile(r"(unable to access|RPC failed)(?!.*error: 4(?!29))")
+_MARK = re.compile(r"^<!-- onyx:(\S+) -->\s*\Z", re.MULTILINE)
+
+
+class User(BaseModel):
+    login: str
+    type: str = "User"
+
+
+class Post(BaseModel):
+    """What somebody wrote: a comment, a review, an issue or a pull request."""
+
+    id: int
+    html_url: str
+    user: User | None = None
+    body: str | None = None
+
+    @property
+    def author(self) -> str:
+        return self.user.login if self.user else "ghost"
+
+    @property
+    def mark(self) -> str | None:
+        """Set if Onyx wrote it. The author cannot tell, since Onyx often uses a person's own account."""
+        found = _MARK.search(self.body or "")
+        return found[1] if found else None
+
+
+class Comment(Post):
+    created_at: str | None = None
+    submitted_at: str | None = None
+    path: str | None = None
+    line: int | None = None
+    diff_hunk: str | None = None
+    in_reply_to_id: int | None = None
+
+    @property
+    def key(self) -> str:
+        """Each of the three kinds is numbered apart."""
+        return f"{'review' if self.submitted_at else 'line' if self.path else 'comment'}-{self.id}"
+
+    @property
+    def written(self) -> str:
+        return self.submitted_at or self.created_at or ""
+
+
+class Issue(Post):
+    number: int
+    title: str
+    state: str
+
+
+class Named(BaseModel):
+    full_name: str
+
+
+class Side(BaseModel):
+    ref: str
+    sha: str
+    repo: Named | None = None
+
+
+class Pull(Issue):
+    head: Side
+    base: Side
+
+    @property
+    def is_from_fork(self) -> bool:
+        return self.head.repo != self.base.repo
+
+
+@dataclass(frozen=True)
+class Repo:
+    name: str
+    url: str
+    """From GitHub itself, since an agent can change where `origin` points."""
+    default_branch: str
+    login: str | None
+    """None for the token of an app, as in GitHub Actions."""
+
+    async def pull(self, number: int) -> Pull:
+        return Pull.model_validate(await get(f"repos/{self.name}/pulls/{number}"))
+
+    async def issues(self, label: str) -> list[Issue]:
+        """The open ones with that label, oldest first."""
+        found = await self._pages("issues", labels=label, state="open", direction="asc")
+        return [Issue.model_validate(each) for each in found if "pull_request" not in each]
+
+    async def comments(self, pull: int) -> list[Comment]:
+        """Its conversation, its comments on lines and its reviews, oldest first."""
+        paths = (f"issues/{pull}/comments", f"pulls/{pull}/comments", f"pulls/{pull}/reviews")
+        found = [Comment.model_validate(each) for path in paths for each in await self._pages(path)]
+        # A review that is still a draft has no time.
+        return sorted((each for each in found if each.body and each.written), key=lambda each: each.written)
+
+    async def can_write(self, login: str) -> bool:
+        try:
+            access = await get(f"repos/{self.name}/collaborators/{quote(login, safe='')}/permission")
+        except Refused as error:
+            if error.status != 404:
+                raise
+            return False
+        return access["permission"] in ("admin", "write")
+
+    def wrote(self, post: Post) -> bool:
+        """Whether Onyx posted it from this account. Anybody can copy a mark."""
+        is_mine = post.author == self.login if self.login else bool(post.user and post.user.type == "Bot")
+        return is_mine and post.mark is not None
+
+    async def comment(self, number: int, text: str, mark: str, reply_to: Comment | None = None) -> None:
+        """Comment on an issue or a pull request, unless a comment with this mark is there."""
+        listing = posting = f"issues/{number}/comments"
+        if reply_to and reply_to.path:
+            listing = f"pulls/{number}/comments"
+            posting = f"{listing}/{reply_to.in_reply_to_id or reply_to.id}/replies"
+
+        async def attempt() -> None:
+            posts = map(Post.model_validate, await self._pages(listing))
+            if not any(post.mark == mark and self.wrote(post) for post in posts):
+                await request(f"repos/{self.name}/{posting}", {"body": _marked(text, mark)})
+
+        await patiently(attempt)
+
+    async def open_pull(self, branch: str, base: str, title: str, body: str) -> Pull:
+        """Open a pull request, unless the branch has one."""
+
+        fields = {"head": branch, "base": base, "title": title, "body": _marked(body, "pull")}
+
+        async def attempt() -> Pull:
+            if found := await self._pages(
+                "pulls", head=f"{self.name.partition('/')[0]}:{branch}", state="all"
+            ):
+                return Pull.model_validate(found[0])
+            return Pull.model_validate((await request(f"repos/{self.name}/pulls", fields))[0])
+
+        return await patiently(attempt)
+
+    async def fetch(self, *commits: str) -> None:
+        """Bring in these commits. No local branch changes."""
+        await self._git("fetch", "--no-tags", "--", self.url, *commits)
+
+    async def fetch_branch(self, branch: str) -> str:
+        """Bring in a branch as it is now, and return its commit."""
+        ref = f"refs/heads/{branch}"
+        for line in (await self._git("ls-remote", "--", self.url, ref)).splitlines():
+            commit, _, name = line.partition("\t")
+            if name == ref:
+                await self.fetch(commit)
+                return commit
+        raise Refused(f"{self.name} has no branch {branch!r}.")
+
+    async def fetch_head(self, pull: Pull) -> str:
+        if pull.is_from_fork:
+            await self.fetch(pull.head.sha)
+            return pull.head.sha
+        # Just after a push, the pull request still names the commit before it.
+        return await self.fetch_branch(pull.head.ref)
+
+    async def push(self, commit: str, branch: str) -> None:
+        """Never forced, and so the same however often it is repeated."""
+        try:
+            await self._git("push", "--", self.url, f"{commit}:refs/heads/{branch}")
+        except CommandFailed as error:
+            # Before a crash it may have arrived, and somebody may have pushed on top of it since.
+            tip = await self.fetch_branch(branch) if "[rejected]" in error.stderr else None
+            if (
+                not tip
+                or (
+                    await sh(["git", "merge-base", "--is-ancestor", commit, tip], check=False, rerun=True)
+                ).code
+            ):
+                raise
+
+    async def _git(self, *words: str) -> str:
+        # No housekeeping: in the sandbox, the user's own worktrees look as if they were gone.
+        command = ["git", "-c", "gc.auto=0", "-c", "maintenance.auto=false", *words]
+
+        async def attempt() -> str:
+            try:
+                return (await sh(command, using="github", timeout=GIT_SECONDS, rerun=True)).stdout
+            except CommandTimeout as error:
+                raise Unavailable(str(error)) from None
+            except CommandFailed as error:
+                if _GIT_OUTAGE.search(error.stderr):
+                    raise Unavailable(str(error)) from None
+                raise
+
+        return await patiently(attempt)
+
+    async def _pages(self, path: str, **query: str) -> list[Any]:
+        return await pages(f"repos/{self.name}/{path}", **query)
+
+
+async def find_repo() -> Repo | None:
+    """None if there is no `origin`, or it is only a folder."""
+    url = (await sh(["git", "remote", "get-url", "origin"], check=False, rerun=True)).stdout.strip()
+    remote = _REMOTE.fullmatch(url) if ":" in url else None
+    if not remote:
+        return None
+    await require("github")
+    try:
+        facts = await get(f"repos/{remote['name']}")
+    except Refused as error:
+        raise Refused(
+            f"origin is {remote['name']} on {remote['host']}, which cannot be opened. {error}"
+        ) from None
+    # An ssh alias, such as github-work, stands for a host that only ssh knows.
+    if remote["host"].lower() != urlsplit(facts["clone_url"]).hostname and "github" not in remote["host"]:
+        raise Refused(f"origin is on {remote['host']}. If that is a GitHub server, set GH_HOST to it.")
+    login = None
+    try:
+        login = (await get("user"))["login"]
+    except Refused as error:
+        if error.status != 403:
+            raise
+    return Repo(facts["full_name"], facts["clone_url"], facts["default_branch"], login)
+
+
+async def open_repo() -> Repo:
+    if repo := await find_repo():
+        return repo
+    raise Refused("This folder has no remote `origin` on GitHub. Add one with `git remote add origin URL`.")
+
+
+def _marked(text: str, mark: str) -> str:
+    return f"{clip(text, MAX_BODY)}\n\n<!-- onyx:{mark} -->"
