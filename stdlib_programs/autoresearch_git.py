@@ -33,7 +33,7 @@ case $(echo $(git rev-parse HEAD --symbolic-full-name HEAD)) in
     *) echo "Something else has moved $PWD from $branch at $head." >&2; exit 1 ;;
 esac
 if ! git diff --quiet "$shown" -- :/ "$@" && ! git diff --quiet "$wanted" -- :/ "$@"; then
-    identify; git stash push -q -m "autoresearch undid these changes"
+    identify; git stash push -q -m "autoresearch undid these changes"; echo stashed
 fi
 git diff --cached --relative --name-only --no-renames --diff-filter=D "$wanted" | while read -r new; do
     [ ! -e "$new" ] || { echo "$new"; exit 43; }
@@ -72,7 +72,9 @@ async def git(script: str, *arguments: str, cwd: str | None = None) -> str:
     mend = ""
     while True:
         try:
-            done = await sh(["sh", "-es", "--", *arguments], input=PRELUDE + mend + script, cwd=cwd)
+            done = await sh(
+                ["sh", "-es", "--", *arguments], input=PRELUDE + mend + script, cwd=cwd, name="git"
+            )
         except CommandInterrupted:
             mend = UNLOCK
         except CommandFailed as error:
@@ -98,7 +100,8 @@ class Checkout:
     async def show(self, commit: str, advance: bool = False) -> None:
         """Changes that nobody expected may be the user's, so they go to the stash. Untracked files stay."""
         arguments = (self.branch, self.head, self.shown, commit, "yes" * advance, *self.not_outputs())
-        await git(SHOW, *arguments, cwd=self.path)
+        if await git(SHOW, *arguments, cwd=self.path):
+            print("Changes to tracked files were undone. `git stash list` has them.")
         self.shown, self.head = commit, commit if advance else self.head
 
     async def changed(self) -> list[str]:

@@ -1,6 +1,5 @@
 """What autoresearch is asked, and what it writes down."""
 
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -36,8 +35,9 @@ def listed(given: Sequence[int | str] | str) -> list[str]:
 
 
 def one_line(text: str) -> str:
-    visible = (" " if unicodedata.category(each)[0] == "C" else each for each in text[: 10 * MAX_LINE])
-    return " ".join("".join(visible).split())[:MAX_LINE]
+    if not text.isprintable():
+        text = "".join(each if each.isprintable() else " " for each in text[: 10 * MAX_LINE])
+    return " ".join(text.split())[:MAX_LINE]
 
 
 class Trial(BaseModel):

@@ -83,7 +83,8 @@ def test_only_a_finite_better_number_from_editable_files_is_kept(project):
     )
     summary = ran.result
     assert " ".join(statuses(summary)) == (
-        "keep discard discard crash crash discard crash crash void void void agent_error unchanged timeout keep"
+        "keep discard discard crash crash discard crash crash void void void "
+        "agent_error unchanged timeout keep"
     )
     assert [summary[key] for key in ("status", "baseline", "best", "gain")] == ["finished", 1, 0.5, 0.5]
     assert summary["branch"] == "autoresearch/t" and summary["counts"]["void"] == 3
