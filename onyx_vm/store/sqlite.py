@@ -30,7 +30,7 @@ class Sqlite(Database):
                 path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 with contextlib.suppress(FileExistsError):
                     os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
-            self._connection = sqlite3.connect(self.where, BUSY_SECONDS, isolation_level=None)
+            self._connection = sqlite3.connect(self.where, timeout=BUSY_SECONDS, isolation_level=None)
         except (OSError, sqlite3.Error) as error:
             raise self._failed(error) from None
         if not self._has_tables():
