@@ -175,7 +175,7 @@ with (
     PostgresServer(durable=True) as postgres,
     ModelServer(script, record=False) as server,
 ):
-    folder, database = Path(temporary), postgres.new_database()
+    folder, database = Path(temporary), postgres.empty_database()
     os.environ["ONYX_HOME"], os.environ["XDG_CACHE_HOME"] = f"{folder}/home", f"{folder}/cache"
     server.configure(folder / "home")
     use_store(folder / "home", postgres.address(database))

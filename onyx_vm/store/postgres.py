@@ -10,7 +10,7 @@ import itertools
 import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import psycopg
 
@@ -18,7 +18,8 @@ from onyx_vm.cluster import schema
 from onyx_vm.cluster.connection import Connection, Heartbeat, Server
 from onyx_vm.store.database import Database, StoreError, check_version
 
-Statement = Callable[[Connection], Any]
+T = TypeVar("T")
+Statement = Callable[[Connection], T]
 
 _CREATING = 0x6F6E7978
 
@@ -44,7 +45,7 @@ class Postgres(Database):
         """Of the leases that this session took."""
         self._heartbeat: Heartbeat | None = None
         self._commits = 0
-        self._sent: list[tuple[Statement, Any]] | None = None
+        self._sent: list[tuple[Statement[Any], Any]] | None = None
         """The statements of the open transaction, with their results."""
         self._repeatable = True
         self._state_writes = 0
@@ -79,16 +80,12 @@ class Postgres(Database):
             cursor = connection.execute(_numbered(sql), parameters, binary=True)
             return [] if cursor.rownumber is None else cursor.fetchall()
 
-        rows: list[Any]
         if self._sent is not None or sql.startswith("SELECT"):
-            rows = self._send(statement)
-            return rows
+            return self._send(statement)
         while True:
             # Nobody has seen the result of a lone statement yet, so it may come out differently.
-            with contextlib.suppress(Overtaken):
-                with self.transaction():
-                    rows = self._send(statement)
-                return rows
+            with contextlib.suppress(Overtaken), self.transaction():
+                return self._send(statement)
 
     def insert_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
         listed = list(rows)
@@ -125,13 +122,13 @@ class Postgres(Database):
         cursor.nextset()
         return bool(cursor.rowcount)
 
-    def _send(self, statement: Statement) -> Any:
+    def _send(self, statement: Statement[T]) -> T:
         while True:
             try:
                 if self._connection.closed:
                     self._adopt(self.server.reconnect())
-                    if self._sent is not None and not self._repeat(self._sent):
-                        return self._connection.rollback()
+                    if self._sent is not None:
+                        self._repeat(self._sent)
                 result = statement(self._connection)
             except psycopg.Error as error:
                 if not self._connection.closed:
@@ -141,15 +138,14 @@ class Postgres(Database):
                     self._sent.append((statement, result))
                 return result
 
-    def _repeat(self, sent: list[tuple[Statement, Any]]) -> bool:
-        """Bring a new connection to where the lost one was. False if only the acknowledgement was lost."""
+    def _repeat(self, sent: list[tuple[Statement[Any], Any]]) -> None:
+        """Bring a new connection to where the lost one was."""
         if not self._begin(self._connection):
-            return False
+            return  # Only the commit's acknowledgement was lost, and what commits now is empty.
         if not self._repeatable or any(statement(self._connection) != result for statement, result in sent):
             raise Overtaken(
                 f"The connection to {self.where} was lost during a write, which was not made. Try again."
             )
-        return True
 
     def sync(self) -> None:
         """A commit is on the server's disk when it returns."""

@@ -5,7 +5,7 @@ from support.postgres import use_store
 
 @pytest.fixture
 def database(postgres):
-    return postgres.new_database()
+    return postgres.empty_database()
 
 
 @pytest.fixture

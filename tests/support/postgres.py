@@ -1,7 +1,6 @@
 """A real PostgreSQL server on a free loopback port, in a temporary folder."""
 
 import glob
-import itertools
 import os
 import shutil
 import socket
@@ -24,7 +23,6 @@ class PostgresServer:
 
     def __init__(self, durable=False):
         _program("initdb")
-        self._names = itertools.count()
         # Postgres refuses to run as root.
         self._user = "postgres" if os.geteuid() == 0 else None
         self.folder = Path(tempfile.mkdtemp(prefix="onyx-postgres-"))
@@ -70,10 +68,12 @@ class PostgresServer:
             cursor = link.execute(statement)
             return cursor.fetchall() if cursor.description else []
 
-    def new_database(self):
-        name = f"store{next(self._names)}"
-        self.sql("postgres", f"CREATE DATABASE {name}")
-        return name
+    def empty_database(self):
+        """The same one, emptied: each further database is hundreds of files to make and delete."""
+        others = "pg_stat_activity WHERE datname = 'postgres' AND pid <> pg_backend_pid()"
+        self.sql("postgres", f"SELECT pg_terminate_backend(pid) FROM {others}")
+        self.sql("postgres", "DROP SCHEMA IF EXISTS onyx CASCADE")
+        return "postgres"
 
     def __enter__(self):
         return self
