@@ -26,7 +26,7 @@ class Session(Protocol):
     def append(self, entry: Entry) -> None: ...
 
     async def sync(self) -> None:
-        """Awaited before each model request, and each tool that is not read-only. It may wait or raise."""
+        """Awaited before each model request and each tool that changes something. It may wait or raise."""
 
 
 @dataclass

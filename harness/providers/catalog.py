@@ -94,7 +94,7 @@ class Models:
 
     async def aclose(self) -> None:
         for server in self._servers.values():
-            await server.client.aclose()
+            await server.transport.aclose()
         for provider in self._embedded:
             await provider.aclose()
 

@@ -56,7 +56,8 @@ class Server:
             self.url = httpx.URL(vendor.base_url)
         except httpx.InvalidURL as error:
             raise ConfigError(f"[providers.{vendor.name}] in config.toml: base_url: {error}") from None
-        self.client = httpx.AsyncClient(transport=transport_for(self.url), trust_env=False)
+        # No client above it: cookies, redirects and auth flows are not wanted, and were a tenth of a round.
+        self.transport = transport_for(self.url)
 
     def url_of(self, path: str) -> httpx.URL:
         return self.url.copy_with(path=self.url.path.rstrip("/") + path)
@@ -72,7 +73,7 @@ class RemoteProvider(Provider):
     async def stream(self, request: Request) -> AsyncGenerator[TextDelta | Assistant, None]:
         response, digest = await self._begin(request)
         reader = self._dialect.reader(request)
-        chunks = response.aiter_bytes()
+        chunks = _chunks_of(response)
         parser, size, opening = EventParser(), 0, b""
         try:
             async for chunk in chunks:
@@ -148,8 +149,10 @@ class RemoteProvider(Provider):
     async def _send_as(self, key: str | None, url: httpx.URL, body: bytes | None) -> httpx.Response:
         method, extensions = "POST" if body else "GET", {"timeout": self._timeout}
         request = httpx.Request(method, url, headers=self._headers(key), content=body, extensions=extensions)
+        if url.userinfo:
+            request = next(httpx.BasicAuth(url.username, url.password).auth_flow(request))
         try:
-            response = await self._server.client.send(request, stream=True)
+            response = await self._server.transport.handle_async_request(request)
         except httpx.RequestError as error:
             raise self._lost(error) from None
         if response.is_success:
@@ -187,6 +190,13 @@ class RemoteProvider(Provider):
         return ProviderError(
             kind, f"{name}: {status}{said}\n{advice}".strip(), rejected=rejected, retry_after=wait
         )
+
+
+def _chunks_of(response: httpx.Response) -> AsyncIterator[bytes]:
+    """httpx's decoding layers take a twentieth of a round, also when there is nothing to decode."""
+    assert isinstance(response.stream, httpx.AsyncByteStream)
+    is_encoded = any(name.lower() == b"content-encoding" for name, _ in response.headers.raw)
+    return response.aiter_bytes() if is_encoded else aiter(response.stream)
 
 
 async def _drain(chunks: AsyncIterator[bytes]) -> None:

@@ -34,6 +34,8 @@ class Tool:
     """Changes nothing, so it runs together with its like, and a `read` agent may have it."""
     repeatable: bool = False
     """Safe to call again after a crash. `read_only` implies it."""
+    contained: bool = False
+    """Shows nothing outside without a sync of its own, so the session need not be on disk before a call."""
 
 
 @overload

@@ -74,7 +74,7 @@ class ToolRunner:
         for batch in self._batches(unanswered(self._session.entries)):
             for call in batch:
                 yield ToolStart(call)
-            if not self._is_read_only(batch[0]):
+            if not ((tool := self._tools.get(batch[0].name)) and (tool.read_only or tool.contained)):
                 await self._session.sync()
             others = [asyncio.create_task(self._call(call, reply)) for call in batch[1:]]
             try:

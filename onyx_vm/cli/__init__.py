@@ -79,6 +79,10 @@ def _dispatch(name: str, words: list[str]) -> int:
     gc.disable()
     command = import_module(f"{__name__}.{name}")
     gc.freeze()
+    # A wide fan-out is many live objects and few cycles. At the usual 700, collecting was a sixth of its CPU.
+    gc.set_threshold(20_000)
+    # Once it has freed a block this large, glibc stops mapping new memory for each socket read and request.
+    bytes(4_000_000)
     gc.enable()
     parser = argparse.ArgumentParser(
         prog=f"onyx {name}", description=command.__doc__, conflict_handler="resolve"

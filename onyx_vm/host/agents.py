@@ -310,6 +310,7 @@ class AgentRun:
 
     def _program_tool(self, function: Function) -> Tool:
         async def call(arguments: dict[str, Any]) -> Any:
+            await self._while_paused()
             if function.name == "state":
                 return await self._call(function.name, arguments)
             # It may start agents, which would wait for this one's slot forever.
@@ -317,7 +318,10 @@ class AgentRun:
                 return await self._call(function.name, arguments)
 
         # Repeatable, because the call is an event: after a crash the guest is inside it again.
-        return Tool(function.name, function.description, function.schema, call, repeatable=True)
+        # Contained, because a guest reaches the outside only through steps.
+        return Tool(
+            function.name, function.description, function.schema, call, repeatable=True, contained=True
+        )
 
     async def _validate(self, value: Any) -> Any:
         await self._call("finish", value)

@@ -76,7 +76,8 @@ class Journal:
         self._rows: list[Row] = []
         self._with_rows: dict[str, Callable[[], None]] = {}
         self._synced = 0
-        self._syncing: asyncio.Future[None] | None = None
+        self._waiters: list[asyncio.Future[None]] = []
+        """Not empty while a sync is under way."""
         self._loop = asyncio.get_running_loop()
         # A thread of its own, so that slow tools in the shared pool cannot hold up every effect.
         self._thread = ThreadPoolExecutor(1, "journal")
@@ -142,10 +143,10 @@ class Journal:
         """Return once every row so far is on disk. All who wait at one time share one sync."""
         wanted = self.seq
         while self._synced < wanted and not self.failure:
-            if self._syncing is None:
-                self._syncing = self._loop.create_future()
+            if not self._waiters:
                 self._loop.call_soon(self._begin_sync)
-            await asyncio.shield(self._syncing)
+            self._waiters.append(waiter := self._loop.create_future())
+            await waiter
         if self.failure:
             raise self.failure
 
@@ -162,9 +163,10 @@ class Journal:
         self._loop.call_soon_threadsafe(self._end_sync, seq, error)
 
     def _end_sync(self, seq: int, error: StoreError | None) -> None:
-        assert self._syncing
-        self._syncing.set_result(None)
-        self._synced, self._syncing = seq, None
+        self._synced, waiters, self._waiters = seq, self._waiters, []
+        for waiter in waiters:
+            if not waiter.cancelled():
+                waiter.set_result(None)
         if error:
             self.fail(error)
 

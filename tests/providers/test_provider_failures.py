@@ -166,3 +166,5 @@ def test_redact_knows_secret_variables_but_leaves_plain_words(monkeypatch):
     remember("token-in-use-1")
     text = "abc-12345 abc-12345-longer token-in-use-1 postgres /opt/tokenizers"
     assert redact(text) == "[redacted] [redacted] [redacted] postgres /opt/tokenizers"
+    monkeypatch.setenv("SOME_API_KEY", "rotated-67890")
+    assert redact("rotated-67890") == "[redacted]"

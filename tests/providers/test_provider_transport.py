@@ -68,6 +68,14 @@ async def test_a_long_reply_and_a_compressed_one(serve):
     assert (len(await ask(model)), await ask(model)) == (5_000_000, "Hi")
 
 
+async def test_a_password_in_the_address_is_sent_as_basic_auth():
+    with ModelServer() as server:
+        server.url = server.url.replace("//", "//ann:p%40ss@")
+        async with aclosing(server.models()) as models:
+            assert await ask(models.get()) == "ok"
+    assert server.requests[0].headers["authorization"] == "Basic YW5uOnBAc3M="
+
+
 def test_a_model_outlives_an_event_loop():
     with ModelServer() as server:
         model = server.model()

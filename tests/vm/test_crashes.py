@@ -63,6 +63,26 @@ async def test_after_a_power_cut_nothing_that_showed_outside_is_missing(project,
     )
     assert disk.read_text().endswith("run_end main\n")
 
+    # A function of the program waits for no sync. The first step in it that shows outside does.
+    server.script = [call("look"), "done"]
+    project.write(
+        "lends",
+        """
+        seen = []
+        async def look() -> None:
+            seen.append((await sh("cat disk.db")).stdout)
+
+        @program
+        async def lends() -> str:
+            await run("b", prompt="b", tools=[look])
+            return seen[0]
+        """,
+    )
+    with Onyx(project.path) as onyx:
+        seen_by_command = (await onyx.run("lends")).result
+    assert seen_by_command.count("message lends/b\n") == 2
+    assert "callback lends/b/look" in seen_by_command
+
 
 @pytest.mark.parametrize("dump", sorted(FIXTURES.glob("*.sql")), ids=lambda path: path.stem)
 def test_a_store_of_each_released_format_opens_whole(project, server, home, dump):
