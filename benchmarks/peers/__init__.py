@@ -1,0 +1,1 @@
+"""The parts of benchmarks/compare.py. What is in systems/ runs in processes of its own."""
