@@ -81,5 +81,9 @@ class ToolFailed(OrchestrationError):
     """`tool()` or `files` could not do what was asked."""
 
 
+class FileMissing(ToolFailed, FileNotFoundError):
+    """`files.read` found no such file."""
+
+
 class ReplayMismatch(OrchestrationError):
     """On resume, the program asked for something other than what its journal holds."""

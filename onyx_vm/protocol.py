@@ -301,7 +301,7 @@ class Sh(Body):
 
 class File(Body):
     kind = "file"
-    action: Literal["read", "write", "append", "glob"]
+    action: Literal["read", "write", "append", "exists", "glob"]
     path: str
     text: str = ""
 

@@ -61,7 +61,9 @@ class Index:
                 folder = os.open(file.parent, os.O_RDONLY)
                 stack.callback(os.close, folder)
                 fcntl.flock(folder, fcntl.LOCK_EX)
-            self._db = sqlite3.connect(file or ":memory:", 60, isolation_level=None, check_same_thread=False)
+            self._db = sqlite3.connect(
+                file or ":memory:", timeout=60, isolation_level=None, check_same_thread=False
+            )
             try:
                 self._prepare()
             except BaseException:

@@ -101,6 +101,11 @@ def append_text(workspace: Workspace, path: str, text: str) -> None:
         os.fsync(file.fileno())
 
 
+def exists(workspace: Workspace, path: str) -> bool:
+    with explained(f"look for {path}"):
+        return workspace.resolve(path).exists()
+
+
 def find(workspace: Workspace, pattern: str) -> list[str]:
     """The files that match, sorted, or the folders if the pattern ends in a slash.
 

@@ -117,6 +117,11 @@ class Files:
         await self._do(protocol.File("append", os.fspath(path), text), changes=True)
 
     @effect
+    async def exists(self, path: PathLike) -> bool:
+        found: bool = await self._do(protocol.File("exists", os.fspath(path)))
+        return found
+
+    @effect
     async def glob(self, pattern: PathLike) -> list[str]:
         paths: list[str] = await self._do(protocol.File("glob", os.fspath(pattern)))
         return paths

@@ -116,7 +116,7 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST | list[ast.stmt]:
-        if node.module != "stdlib_programs":
+        if node.module != "stdlib_programs" or node.names[0].name == "*":
             node.module = self.renamed.get(node.module or "", node.module)
             return node
         statements: list[ast.stmt] = []

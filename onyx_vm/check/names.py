@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 
+import onyx_vm
 from onyx_vm.api.agents import AgentOptions, ProgramOptions
 from onyx_vm.guest.facades import facade
 from onyx_vm.source.catalog import entry_in
-from onyx_vm.source.libraries import LIBRARIES
+from onyx_vm.source.libraries import INSTEAD_OF_BUILTIN, INSTEAD_OF_IMPORT, LIBRARIES, PACKAGES
 from onyx_vm.source.loader import SUFFIX, did_you_mean
 
 _AGENT_OPTIONS = ("name", "prompt", "output", *AgentOptions.__annotations__)
@@ -18,6 +19,9 @@ _INSTEAD = {
     "asyncio.to_thread": "A program has no threads. Call the function directly.",
     "asyncio.create_subprocess_exec": "Use `await sh([...])`.",
     "asyncio.create_subprocess_shell": "Use `await sh(...)`.",
+    "os.path.exists": "Use `await files.exists(path)`.",
+    "sys.argv": INSTEAD_OF_IMPORT["argparse"],
+    "sys.exit": INSTEAD_OF_BUILTIN["exit"],
 }
 
 Found = Iterator[tuple[int, str]]
@@ -52,6 +56,8 @@ def _imported(tree: ast.Module) -> dict[str, str]:
                 for alias in names:
                     package = alias.name.partition(".")[0]
                     imported[alias.asname or package] = alias.name if alias.asname else package
+            case ast.ImportFrom(module="onyx_vm", names=[ast.alias(name="*")]):
+                imported |= {name: f"onyx_vm.{name}" for name in onyx_vm.__all__}
             case ast.ImportFrom(module=module, names=names):
                 imported |= {alias.asname or alias.name: f"{module}.{alias.name}" for alias in names}
             case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name):
@@ -71,7 +77,7 @@ def _full_name(node: ast.expr, imported: dict[str, str]) -> str:
 
 
 def _lacking(line: int, module: str, name: str) -> Found:
-    if module in LIBRARIES and not _has(module, name):
+    if module in LIBRARIES | PACKAGES and not _has(module, name):
         names = (each for each in dir(import_module(module)) if each[0] != "_" and _has(module, each))
         hint = _INSTEAD.get(f"{module}.{name}") or did_you_mean(name, names).strip()
         yield line, f"`{module}.{name}` is not available in a program. {hint}".strip()

@@ -106,6 +106,9 @@ def _may_fit(rule: str, text: str) -> bool:
     # What `isinstance(result, Exception)` leaves of the results of `gather(return_exceptions=True)`.
     if any(words in text for words in ("BaseException & ~", " may not be ", "can implicitly return")):
         return True
+    if rule == "missing-attribute" and "type `BaseModel` has" in text:
+        # A model from `create_model`, or one that a function takes whatever its fields.
+        return True
     if rule == "no-matching-overload":
         # It does not say which argument, and for a library's function that is mostly an optional one.
         return not re.search("function `(run|spawn|ask|program)`", text)

@@ -2,42 +2,17 @@
 
 import builtins
 from collections.abc import Callable
-from contextvars import ContextVar
 from importlib import import_module
-from io import StringIO
 from types import ModuleType
 from typing import Any
 
 from onyx_vm.errors import InvalidProgram
-from onyx_vm.guest import clock, identity, tasks
-from onyx_vm.guest.loop import BRANCH, LOOP, SCOPE
-from onyx_vm.protocol import Print
-from onyx_vm.source.libraries import INSTEAD_OF_BUILTIN, is_internal
-
-CAPTURE: ContextVar[StringIO] = ContextVar("capture")
-"""Where a REPL cell's printing goes while the cell runs."""
+from onyx_vm.guest import clock, identity, printing, tasks
+from onyx_vm.source.libraries import INSTEAD_OF_BUILTIN, LIBRARIES, PACKAGES, is_internal
 
 
-def _print(
-    *values: object, sep: str | None = " ", end: str | None = "\n", file: Any = None, **_: Any
-) -> None:
-    target = file or CAPTURE.get(None)
-    if target is not None and not target.closed:
-        return print(*values, sep=sep, end=end, file=target)
-    print(*values, sep=sep, end=end, file=(text := StringIO()))
-    BRANCH.get().source = LOOP.caller()
-    scope = SCOPE.get(None)
-    return LOOP.send(scope.step if scope else "", Print(text.getvalue().encode(errors="replace").decode()))
-
-
-def _pprint_names() -> dict[str, Any]:
-    from pprint import pformat
-
-    return {"pformat": pformat, "pprint": lambda value, **options: _print(pformat(value, **options))}
-
-
-def _only(module: str, *names: str) -> dict[str, Any]:
-    return {name: getattr(import_module(module), name) for name in names}
+def _only(module: str, names: str) -> dict[str, Any]:
+    return {name: getattr(import_module(module), name) for name in names.split()}
 
 
 def _pathlib_names() -> dict[str, Any]:
@@ -46,18 +21,36 @@ def _pathlib_names() -> dict[str, Any]:
     return dict.fromkeys(("Path", "PurePath", "PurePosixPath"), PurePosixPath)
 
 
+def _path_names() -> dict[str, Any]:
+    """Those that never look at the disk."""
+    return _only("posixpath", "basename commonpath dirname isabs join normpath sep split splitext")
+
+
 _CURATED: dict[str, Callable[[], dict[str, Any]]] = {
+    **dict.fromkeys(PACKAGES, dict),
     "asyncio": tasks.asyncio_names,
-    "io": lambda: _only("io", "StringIO", "BytesIO"),
+    "email.utils": lambda: _only(
+        "email.utils", "format_datetime formataddr getaddresses parseaddr parsedate_to_datetime"
+    ),
+    "http": lambda: _only("http", "HTTPMethod HTTPStatus"),
+    "inspect": lambda: _only("inspect", "cleandoc getdoc isawaitable iscoroutinefunction signature"),
+    "io": lambda: _only("io", "StringIO BytesIO"),
+    "logging": printing.logging_names,
+    "os.path": _path_names,
     "pathlib": _pathlib_names,
-    "pprint": _pprint_names,
+    "posixpath": _path_names,
+    "pprint": printing.pprint_names,
     "random": clock.random_names,
+    "sys": printing.sys_names,
     "time": clock.time_names,
-    "urllib": lambda: {"parse": facade("urllib.parse")},
+    "traceback": printing.traceback_names,
+    "types": lambda: _only("types", "MappingProxyType NoneType SimpleNamespace TracebackType UnionType"),
     "uuid": clock.uuid_names,
+    "warnings": printing.warnings_names,
+    "yaml": lambda: _only("yaml", "YAMLError dump safe_dump safe_dump_all safe_load safe_load_all"),
 }
 _facades: dict[str, ModuleType] = {}
-_SUBMODULES = {"collections.abc", "pydantic.dataclasses"}
+_SUBMODULES = LIBRARIES | PACKAGES
 
 
 def facade(name: str) -> ModuleType:
@@ -72,6 +65,9 @@ def _build(name: str) -> ModuleType:
     def lookup(attribute: str) -> Any:
         if f"{name}.{attribute}" in _SUBMODULES:
             return facade(f"{name}.{attribute}")
+        if attribute == "__all__":
+            names = getattr(real, "__all__", dir(real)) if curated is None else curated
+            return [each for each in names if not each.startswith("_") and hasattr(module, each)]
         hidden = curated is not None or attribute.startswith("_")
         value = real if hidden else getattr(real, attribute, real)
         if isinstance(value, ModuleType):
@@ -109,6 +105,6 @@ def program_builtins(importer: Callable[..., ModuleType]) -> dict[str, Any]:
         "__clock_attribute__": clock.clock_attribute,
         "__object__": identity.Numbered,
         "id": identity.stable_id,
-        "print": _print,
+        "print": printing.program_print,
         **{function.__name__: _guarded(function) for function in (getattr, setattr, delattr)},
     }

@@ -40,7 +40,7 @@ def describe(error: BaseException, source: str = "") -> Failure:
         file,
         line,
         _step(main),
-        "\n\nAlso:\n".join(map(_format, [main, *others])),
+        "\n\nAlso:\n".join(map(format_error, [main, *others])),
         [step for other in related if (step := _step(other))],
     )
 
@@ -90,7 +90,7 @@ def _message(error: BaseException) -> str:
     return text[:MAX_MESSAGE].encode(errors="backslashreplace").decode()
 
 
-def _format(error: BaseException) -> str:
+def format_error(error: BaseException) -> str:
     lines = []
     for file, line, function in _places(error)[-MAX_FRAMES:]:
         lines.append(f'  File "{file}", line {line}' + (f", in {function}" if function else ""))

@@ -11,7 +11,7 @@ from onyx_vm.guest.clock import CLOCK_METHODS
 from onyx_vm.guest.facades import facade, program_builtins
 from onyx_vm.guest.loop import LOOP
 from onyx_vm.protocol import Module
-from onyx_vm.source.libraries import LIBRARIES
+from onyx_vm.source.libraries import LIBRARIES, PACKAGES
 
 _sources: dict[str, Module] = {}
 _loaded: dict[str, ModuleType] = {}
@@ -93,7 +93,7 @@ def _import(name: str, _: Any = None, __: Any = None, members: Any = (), level: 
         return package
     if name in imports:
         return load(imports[name])
-    if name in LIBRARIES or name == "urllib":
+    if name in LIBRARIES or name in PACKAGES:
         return facade(name if members else name.partition(".")[0])
     if isinstance(members, list) and name in sys.modules:
         # Not a statement: C code, such as datetime.strptime, imports through its caller's built-ins.

@@ -14,7 +14,7 @@ from harness.messages import storable
 from harness.redaction import redact
 from harness.tools import files
 from onyx_vm import protocol
-from onyx_vm.errors import CommandFailed, CommandInterrupted, ToolFailed
+from onyx_vm.errors import CommandFailed, CommandInterrupted, FileMissing, ToolFailed
 from onyx_vm.host.budget import UNLIMITED
 from onyx_vm.host.meter import StepMeter
 from onyx_vm.host.step import Step, StepError
@@ -113,13 +113,16 @@ async def file(run: Run, step: Step) -> Any:
         match body.action:
             case "read":
                 return await asyncio.to_thread(files.read_text, run.workspace, body.path)
+            case "exists":
+                return await asyncio.to_thread(files.exists, run.workspace, body.path)
             case "glob":
                 return await asyncio.to_thread(files.find, run.workspace, body.path)
         # One at a time and in order: an append that was cut short is then known by the file's size.
         async with run.file_lock:
             return await (_append if body.action == "append" else _write)(run, step)
     except ToolError as error:
-        raise StepError(ToolFailed, str(error)) from None
+        is_missing = isinstance(error.__context__, FileNotFoundError)
+        raise StepError(FileMissing if is_missing else ToolFailed, str(error)) from None
 
 
 async def _write(run: Run, step: Step) -> None:

@@ -207,5 +207,5 @@ class Reuse:
 def _only_looks(body: object) -> bool:
     """Nothing is lost by doing it at once, in a dry run too."""
     if isinstance(body, protocol.File):
-        return body.action in ("read", "glob")
+        return body.action in ("read", "exists", "glob")
     return isinstance(body, protocol.Checkpoint | protocol.GetSpending | protocol.ReadState)

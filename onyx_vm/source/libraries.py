@@ -2,23 +2,27 @@
 
 LIBRARIES = frozenset(
     """
-    __future__ abc asyncio base64 bisect calendar collections collections.abc contextlib copy csv
-    dataclasses datetime decimal difflib enum fnmatch fractions functools graphlib hashlib heapq html io
-    itertools json math numbers onyx_vm operator pathlib pprint pydantic random re shlex statistics string
-    textwrap time tomllib typing typing_extensions unicodedata urllib.parse uuid zoneinfo
+    __future__ abc ast asyncio base64 bisect calendar collections collections.abc contextlib copy csv
+    dataclasses datetime decimal difflib email.utils enum fnmatch fractions functools graphlib hashlib heapq
+    html html.parser http inspect io ipaddress itertools json logging math numbers onyx_vm operator os.path
+    pathlib posixpath pprint pydantic pydantic.dataclasses random re shlex statistics string struct sys
+    textwrap time tomllib traceback types typing typing_extensions unicodedata urllib.parse uuid warnings
+    xml.etree.ElementTree yaml zoneinfo
     """.split()  # noqa: SIM905
 )
+PACKAGES = frozenset(("email", "os", "urllib", "xml", "xml.etree"))
+"""These only lead to a library, and offer nothing of their own."""
 
-FILES = "Use `await files.read(path)`, `.write`, `.append` or `.glob`."
+FILES = "Use `await files.read(path)`, `.write`, `.append`, `.exists` or `.glob`."
 _COMMANDS = "Run a command with `await sh([...])`."
 _WEB = 'Use `await tool("web_fetch", url=...)`, or `sh` with --allow-net.'
 _CODE = "Run code that is made at run time in `async with repl() as r`."
 _TASKS = "Use asyncio tasks, or `spawn`."
 
 INSTEAD_OF_IMPORT = {
-    "os": f"{FILES} {_COMMANDS} For paths, use pathlib.",
-    "sys": "Take inputs as parameters of the program, and end it with `return` or `raise`.",
-    "logging": "Use `print`, or `await checkpoint(...)`.",
+    "os": f"{FILES} {_COMMANDS} For names, import os.path or pathlib.",
+    "argparse": "Take inputs as parameters of the program.",
+    "secrets": "Random values are in the journal. Use `uuid.uuid4()` for an id, and `sh` for a secret.",
     "subprocess": _COMMANDS,
     **dict.fromkeys(("glob", "shutil", "tempfile"), f"{FILES} {_COMMANDS}"),
     **dict.fromkeys(("aiohttp", "http", "httpx", "requests", "socket", "urllib"), _WEB),

@@ -13,13 +13,15 @@ import onyx_vm
 from harness.config import onyx_home
 from harness.errors import HarnessError
 from onyx_vm.protocol import Module
-from onyx_vm.source.libraries import INSTEAD_OF_IMPORT, LIBRARIES
+from onyx_vm.source.libraries import INSTEAD_OF_IMPORT, LIBRARIES, PACKAGES
 from onyx_vm.source.policy import AWAITED, violations
 
 SUFFIX = ".program.py"
 SHIPPED = Path(onyx_vm.__file__).parent.parent / "stdlib_programs"
 MAX_SOURCE_BYTES = 2_000_000
 MAX_IMPORT_DEPTH = 50
+
+_IMPORTED_BY_MEMBER = PACKAGES | {"stdlib_programs", "onyx_vm"}
 
 
 @dataclass(frozen=True)
@@ -178,8 +180,10 @@ def _imports(tree: ast.Module) -> Iterator[tuple[ast.stmt, str]]:
                 yield from ((node, alias.name) for alias in names)
             case ast.ImportFrom(module=module, level=level) if level:
                 yield node, f".{module}"
-            case ast.ImportFrom(module="stdlib_programs" | "onyx_vm" | "urllib" as package, names=names):
-                yield from ((node, f"{package}.{alias.name}") for alias in names if alias.name != "*")
+            case ast.ImportFrom(module=str(module), names=[ast.alias(name="*")]):
+                yield node, module
+            case ast.ImportFrom(module=package, names=names) if package in _IMPORTED_BY_MEMBER:
+                yield from ((node, f"{package}.{alias.name}") for alias in names)
             case ast.ImportFrom(module=str(module)):
                 yield node, module
 
@@ -190,7 +194,7 @@ def _missing(name: str, wanted: str, folders: list[Path]) -> str:
         return f"A program cannot import {name}. {INSTEAD_OF_IMPORT[package]}"
     usable = ", ".join(sorted(LIBRARIES - {"__future__"}))
     if package in sys.stdlib_module_names:
-        return f"A program cannot import {name}. It can import: {usable}."
+        return f"A program cannot import {name}. Use it in a script, run with `sh`. It can import: {usable}."
     if name == "stdlib_programs":
         return "Name the program that you want: `from stdlib_programs import goal`."
     near = did_you_mean(wanted, {program_name(path) for folder in folders for path in folder.glob("*.py")})

@@ -22,8 +22,11 @@ class _Policy(RestrictingNodeTransformer):
         self.problems: list[tuple[int, str]] = []
         self.awaited = set(awaited)
         self.bound: set[str] = set()
+        everything: frozenset[str] = frozenset()
         for node in ast.walk(tree):
             match node:
+                case ast.ImportFrom(module="onyx_vm", names=[ast.alias(name="*")]):
+                    everything = AWAITED
                 case ast.ImportFrom(module="onyx_vm", names=names):
                     self.awaited |= {name.asname or name.name for name in names if name.name in AWAITED}
                 case ast.alias(name=name, asname=None) | ast.alias(asname=str(name)):
@@ -32,6 +35,7 @@ class _Policy(RestrictingNodeTransformer):
                     self.bound.add(name)
                 case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name):
                     self.bound.add(name)
+        self.awaited |= everything - self.bound
         self.awaited -= {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
 
     def error(self, node: Any, info: str) -> None:
@@ -53,10 +57,7 @@ class _Policy(RestrictingNodeTransformer):
         return self.visit_FunctionDef(node)
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> Any:
-        if node.names[0].name != "*":
-            return self.check_import_names(node)
-        self.error(node, f"`import *` is not allowed. Name what you need: `from {node.module} import a, b`.")
-        return node
+        return node if node.names[0].name == "*" else self.check_import_names(node)
 
     def visit_Global(self, node: ast.Global) -> Any:
         self.error(node, "`global` is not allowed. Pass the value, or share it through `state(name, Model)`.")

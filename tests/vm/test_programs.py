@@ -276,7 +276,8 @@ def test_commands_files_and_tools(project):
     assert (text, paths) == ("\ufeffone\r\ntwo", ["d/a.txt"]) and "d/a.txt" in found
     assert rest == [
         *("$HOME; ls\n", "in x\na.txt\n", 3),
-        *(["CommandFailed", "why\n"], ["CommandTimeout", "so far\n"], ["ToolFailed", ""], ["ToolFailed", ""]),
+        *(["CommandFailed", "why\n"], ["CommandTimeout", "so far\n"], ["FileMissing", ""]),
+        ["ToolFailed", ""],
         *[["InvalidProgram", ""]] * 3,
     ]
     assert "--allow-write /etc/onyx" in done.err
