@@ -12,6 +12,7 @@ from onyx_vm.host.agents import steer
 from onyx_vm.host.step import Step, StepError
 from onyx_vm.protocol import Failure, Interrupt, Message, Result
 from onyx_vm.records import Paused, Signal
+from onyx_vm.source.loader import SUFFIX
 from onyx_vm.steps import matching
 from onyx_vm.store import StoreError
 from onyx_vm.store.runs import close_signal, open_signals, update_run
@@ -88,6 +89,15 @@ def obey(run: Run, signal: Signal) -> str:
 
 def _agents(run: Run) -> list[str]:
     return [name for name, step in run.steps.items() if step.inbox is not None]
+
+
+def reads_inbox(load: protocol.Load) -> bool:
+    """Whether the top program's file or one of its plain modules does. Other programs have their own."""
+    modules = {module.file: module for module in load.modules}
+    own = [load.entry]
+    for file in own:
+        own += {each for each in modules[file].imports.values() if not each.endswith(SUFFIX)} - {*own}
+    return any("inbox()" in modules[file].text for file in own)
 
 
 def _recipient(run: Run, name: str | None) -> str:

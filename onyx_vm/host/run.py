@@ -157,9 +157,7 @@ class Run:
 
     def adopt(self, load: Load) -> None:
         self.seed = load.seed
-        self.reads_inbox = any(
-            "inbox()" in module.text for module in load.modules if module.file == load.entry
-        )
+        self.reads_inbox = control.reads_inbox(load)
 
     def prefix_of(self, step: str) -> str:
         return next((each for each in lineage(step) if each in self.prefixes), "") if self.prefixes else ""

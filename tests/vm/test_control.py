@@ -7,6 +7,8 @@ import sys
 from support.project import wait_until
 from support.server import call
 
+from onyx_vm.testing import run_program
+
 
 def test_a_detached_run_is_steered_from_another_terminal(project, home):
     log = home / "events"
@@ -161,3 +163,12 @@ def test_cancelling_a_stopped_run_runs_its_finally_and_nothing_else(project, ser
     project.onyx("answer", "last", "yes")
     assert project.onyx("cancel", "last").code == 0
     assert (project.record().status, server.count) == ("cancelled", 0) and (project.path / "cleaned").exists()
+
+
+def test_notify_reaches_an_inbox_that_a_plain_module_reads():
+    files = {
+        "mail.py": "from onyx_vm import inbox\nasync def first():\n    return await anext(inbox())\n",
+        "main.program.py": "from onyx_vm import program\nfrom mail import first\n"
+        "@program\nasync def main() -> str:\n    return await first()\n",
+    }
+    assert run_program("main", files=files, notify=["hello"]).result == "hello"
