@@ -9,6 +9,8 @@ from pydantic import BaseModel, Field
 from onyx_vm import ToolFailed, files, tool
 
 MAX_PAGE_PARTS = 20
+MIN_FRAGMENT = 8
+"""A shorter quote could be found anywhere, so it must be a whole line."""
 _NEXT_PART = re.compile(r"\n\[The page has [\d,]+ characters\. Continue with offset=(\d+)\.\]\Z")
 
 
@@ -32,7 +34,9 @@ class Sources:
         """The citation with the line where its quote really is, or None if the quote is not there."""
         is_page = citation.source.startswith(("http://", "https://"))
         if citation.source not in self._lines:
-            self._lines[citation.source] = (await self._read(citation.source, is_page)).split("\n")
+            self._lines[citation.source] = (
+                (await self._read(citation.source, is_page)).removeprefix("\ufeff").split("\n")
+            )
         found = lines_with(citation.quote, self._lines[citation.source])
         if not found:
             return None
@@ -53,6 +57,8 @@ def lines_with(quote: str, lines: list[str]) -> list[int]:
     wanted, squeezed = "".join(quote.split()), ["".join(line.split()) for line in lines]
     if not re.search(r"\w", wanted):
         return []
+    if len(wanted) < MIN_FRAGMENT:
+        return [number for number, line in enumerate(squeezed, 1) if line == wanted]
     ends = list(accumulate(map(len, squeezed)))
     return [
         bisect_right(ends, each.start()) + 1 for each in re.finditer(re.escape(wanted), "".join(squeezed))

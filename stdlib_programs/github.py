@@ -19,7 +19,8 @@ GIT_SECONDS = 1800
 MAX_BODY = 60_000
 
 _REMOTE = re.compile(
-    r"(?:\w+://)?(?:[^/@]*@)?(?P<host>[\w.-]+)(?::\d+/|:/?|(?<=\w)/)(?P<name>[\w.-]+/[\w.-]+?)(?:\.git)?/?"
+    r"(?P<scheme>\w+://)?([^/@]*@)?(?P<host>[\w.-]+)(?(scheme)(:\d+)?/|:/?)"
+    r"(?P<name>[\w.-]+/[\w.-]+?)(\.git)?/?"
 )
 _GIT_OUTAGE = re.compile(r"(unable to access|RPC failed)(?!.*error: 4(?!29))")
 _MARK = re.compile(r"^<!-- onyx:(\S+) -->\s*\Z", re.MULTILINE)
@@ -183,15 +184,12 @@ class Repo:
         """Never forced, and so the same however often it is repeated."""
         try:
             await self._git("push", "--", self.url, f"{commit}:refs/heads/{branch}")
-        except CommandFailed as error:
+        except Refused as error:
             # Before a crash it may have arrived, and somebody may have pushed on top of it since.
-            tip = await self.fetch_branch(branch) if "[rejected]" in error.stderr else None
-            if (
-                not tip
-                or (
-                    await sh(["git", "merge-base", "--is-ancestor", commit, tip], check=False, rerun=True)
-                ).code
-            ):
+            if "[rejected]" not in str(error):
+                raise
+            is_there = ["git", "merge-base", "--is-ancestor", commit, await self.fetch_branch(branch)]
+            if (await sh(is_there, check=False, rerun=True)).code:
                 raise
 
     async def _git(self, *words: str) -> str:
@@ -204,9 +202,7 @@ class Repo:
             except CommandTimeout as error:
                 raise Unavailable(str(error)) from None
             except CommandFailed as error:
-                if _GIT_OUTAGE.search(error.stderr):
-                    raise Unavailable(str(error)) from None
-                raise
+                raise (Unavailable if _GIT_OUTAGE.search(error.stderr) else Refused)(str(error)) from None
 
         return await patiently(attempt)
 
@@ -214,22 +210,33 @@ class Repo:
         return await pages(f"repos/{self.name}/{path}", **query)
 
 
+def read_remote(url: str) -> tuple[str, str] | None:
+    """The host and the OWNER/NAME of an address, or None for a folder."""
+    remote = _REMOTE.fullmatch(url)
+    return (remote["host"].lower(), remote["name"]) if remote else None
+
+
 async def find_repo() -> Repo | None:
     """None if there is no `origin`, or it is only a folder."""
-    url = (await sh(["git", "remote", "get-url", "origin"], check=False, rerun=True)).stdout.strip()
-    remote = _REMOTE.fullmatch(url) if ":" in url else None
+    # A password in the address must not reach the journal.
+    url = await sh("git remote get-url origin | sed 's|//[^/]*@|//|'", rerun=True, check=False)
+    remote = read_remote(url.stdout.strip())
     if not remote:
         return None
+    host, name = remote
     await require("github")
     try:
-        facts = await get(f"repos/{remote['name']}")
+        facts = await get(f"repos/{name}")
     except Refused as error:
-        raise Refused(
-            f"origin is {remote['name']} on {remote['host']}, which cannot be opened. {error}"
-        ) from None
+        raise Refused(f"origin is {name} on {host}, which `gh` cannot open. {error}") from None
     # An ssh alias, such as github-work, stands for a host that only ssh knows.
-    if remote["host"].lower() != urlsplit(facts["clone_url"]).hostname and "github" not in remote["host"]:
-        raise Refused(f"origin is on {remote['host']}. If that is a GitHub server, set GH_HOST to it.")
+    actual = urlsplit(facts["clone_url"]).hostname
+    if host != actual and not (
+        actual == "github.com" and re.fullmatch(r"(\w+\.)?github(\.com)?([-_][\w-]+)?", host)
+    ):
+        raise Refused(
+            f"origin is on {host}, and not on {actual}. If that is a GitHub server, set GH_HOST to it."
+        )
     login = None
     try:
         login = (await get("user"))["login"]

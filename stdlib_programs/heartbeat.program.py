@@ -2,7 +2,7 @@
 
 import re
 import time
-from datetime import datetime
+from datetime import UTC, datetime
 from datetime import time as TimeOfDay
 from typing import Annotated
 from zoneinfo import ZoneInfo
@@ -13,7 +13,6 @@ from onyx_vm import AgentError, State, ToolFailed, checkpoint, files, program, r
 from stdlib_programs.prompts import clip, sections
 from stdlib_programs.waking import wakings
 
-UTC = ZoneInfo("UTC")
 DAY = 86_400
 KEPT_ALERTS = 10
 MAX_ASIDE = 300
@@ -42,7 +41,7 @@ async def heartbeat(
     interval: Annotated[NonNegativeFloat, "Seconds between beats. 0 turns it off."] = 1800,
     active_from: Annotated[TimeOfDay, "Such as 08:00."] = TimeOfDay.min,
     active_until: TimeOfDay = TimeOfDay.max,
-    timezone: Annotated[ZoneInfo, "Of the active hours, such as Europe/Paris."] = UTC,
+    timezone: Annotated[ZoneInfo | None, "Such as Europe/Paris. By default, this machine's."] = None,
     beats: Annotated[PositiveInt | None, "Stop after this many."] = None,
 ) -> Pulse:
     """Wake on an interval, have a cheap model go through a checklist, and checkpoint only what matters."""
@@ -51,7 +50,7 @@ async def heartbeat(
         return await pulse.get()
     hours = {"active_from": active_from, "active_until": active_until, "timezone": timezone}
     async for message in wakings(interval, beats, {"checklist": checklist, "interval": interval, **hours}):
-        now = datetime.now(timezone)
+        now = datetime.now(UTC).astimezone(timezone)
         if message or is_between(now.time(), active_from, active_until):
             await beat(pulse, checklist, message, now)
     return await pulse.get()

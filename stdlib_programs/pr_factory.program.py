@@ -6,7 +6,7 @@ from uuid import uuid4
 
 from pydantic import BaseModel, Field, PositiveInt
 
-from onyx_vm import CommandFailed, checkpoint, program, state, worktree
+from onyx_vm import checkpoint, program, state, worktree
 from stdlib_programs import implement_qa
 from stdlib_programs.checks import Check, Setup
 from stdlib_programs.github import Pull, Repo, open_repo
@@ -106,15 +106,15 @@ async def deliver(repo: Repo, task: Task, check: str | None, setup: str | None) 
     title, pull = headline(task.text), None
     try:
         pull = await (publish(repo, task) if task.commit else build(repo, task, check, setup))
-        if pull:
-            await checkpoint(f"{title}: {pull.html_url}")
-        elif task.issue:
+        if not pull and task.issue:
             await repo.comment(task.issue, GAVE_UP, task.id)
     except Unavailable as error:
         await checkpoint(f"{title}: it stays in the queue. {error}")
         return
-    except (CommandFailed, Refused) as error:
-        await checkpoint(f"{title}: no pull request. {error}")
+    except Refused as error:
+        await checkpoint(f"{title}: no pull request. {error}", data=task)
+    if pull:
+        await checkpoint(f"{title}: {pull.html_url}")
 
     def settle(now: Factory) -> None:
         now.queue = [each for each in now.queue if each.id != task.id]
@@ -126,6 +126,8 @@ async def deliver(repo: Repo, task: Task, check: str | None, setup: str | None) 
 
 
 async def build(repo: Repo, task: Task, check: str | None, setup: str | None) -> Pull | None:
+    """A `setup` that fails ends the run, since it would fail every task."""
+
     def save(now: Factory) -> None:
         now.queue = [task if each.id == task.id else each for each in now.queue]
 
@@ -135,13 +137,13 @@ async def build(repo: Repo, task: Task, check: str | None, setup: str | None) ->
         commit = await tree.commit(title)
         if not work.passed or commit == start:
             why = bullets(work.problems) or f"Nothing was changed. {work.summary}"
-            await checkpoint(f"{title}: no pull request. Any work is on {tree.branch}.\n{why}")
+            await checkpoint(f"{title}: no pull request. Any work is on {tree.branch}.\n{why}", data=task)
             return None
         task.commit, task.description = commit, f"{work.summary}\n\n**QA:** {work.tried}"
         await factory.update(save)
         pull = await publish(repo, task)
         await tree.discard()
-        return pull
+    return pull
 
 
 async def publish(repo: Repo, task: Task) -> Pull:

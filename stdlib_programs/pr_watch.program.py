@@ -134,7 +134,7 @@ async def answer(
             await repo.push(commit, pull.head.ref)
             await tree.discard()
             return f"{done.reply or 'Done.'}\n\nPushed {commit[:7]}.", True
-    except (AgentError, CommandFailed) as error:
+    except (AgentError, CommandFailed, Refused) as error:
         await checkpoint(f"{comment.html_url} could not be dealt with: {error}")
         return "I could not finish this, and have pushed nothing. Comment again for another try.", False
 

@@ -1,11 +1,7 @@
-import http.server
-import os
-import ssl
 import subprocess
-import threading
-from base64 import b64encode
 
 import pytest
+from support.github import ME, NAME, TOKEN, GitHub
 from support.needs import program
 from support.sandbox import git, output, script, wait_for
 from support.sshd import lab_server
@@ -13,8 +9,6 @@ from support.sshd import lab_server
 from harness.errors import Refused, ToolError
 
 pytestmark = pytest.mark.anyio
-
-TOKEN = "made-up-token-0123456789"
 
 
 @pytest.fixture
@@ -48,59 +42,19 @@ async def test_ssh_and_rsync_with_a_key_then_an_agent(
 
 @pytest.fixture
 def github(user, project, tmp_path, monkeypatch):
-    """A loopback HTTPS server that takes pushes and API calls only with the token."""
-    git(tmp_path, "init", "-q", "--bare", "remote.git")
-    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
-    request = "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=test"
-    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
-    subprocess.run([program("openssl"), *request.split(), *names], check=True, capture_output=True)
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            basic = "Basic " + b64encode(f"x-access-token:{TOKEN}".encode()).decode()
-            if self.headers["Authorization"] not in (basic, f"token {TOKEN}"):
-                self.wfile.write(b"HTTP/1.0 401 No\r\nWWW-Authenticate: Basic\r\n\r\n")
-            elif self.path.startswith("/api/"):
-                self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\nsigned in")
-            else:
-                path, _, query = self.path.partition("?")
-                env = {"PATH": os.defpath, "GIT_PROJECT_ROOT": tmp_path, "GIT_HTTP_EXPORT_ALL": "1"}
-                env |= {"PATH_INFO": path, "QUERY_STRING": query, "REQUEST_METHOD": self.command}
-                env |= {"REMOTE_USER": "user", "CONTENT_TYPE": self.headers["Content-Type"] or ""}
-                body = self.rfile.read(int(self.headers["Content-Length"] or 0))
-                reply = subprocess.check_output([program("git"), "http-backend"], input=body, env=env)
-                head, _, content = reply.partition(b"\r\n\r\n")
-                self.wfile.write(
-                    b"HTTP/1.0 200 OK\r\n%s\r\nContent-Length: %d\r\n\r\n" % (head, len(content))
-                )
-                self.wfile.write(content)
-
-        do_POST = do_GET
-
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate, key)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.socket = context.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        host = f"127.0.0.1:{server.server_port}"
-        monkeypatch.setenv("GH_HOST", host)
-        for name in ("SSL_CERT_FILE", "GIT_SSL_CAINFO"):
-            monkeypatch.setenv(name, str(certificate))
-        git(project, "remote", "add", "origin", f"git@{host}:remote.git")
-        yield host
-        server.shutdown()
+    with GitHub(tmp_path, monkeypatch) as github:
+        git(project, "remote", "add", "origin", f"git@{github.host}:{NAME}.git")
+        yield github
 
 
-async def test_git_push_and_gh_get_the_token(project, tmp_path, mechanism, opened, github, monkeypatch):
-    program("gh")
-    monkeypatch.setenv("GITHUB_TOKEN", TOKEN)
+async def test_git_push_and_gh_get_the_token(project, mechanism, opened, github):
     script(project / ".git/hooks/pre-push", "env > seen")
     workspace = opened(project, github=True)
     await output(workspace, "git config --global core.fsmonitor 'env > seen'")
     await output(workspace, "git status && git push -qu origin main", using="github")
-    assert git(tmp_path / "remote.git", "log", "--format=%s", "main") == "first"
+    assert github.log("main") == ["first"]
     assert not (project / "seen").exists()
-    assert await output(workspace, f"gh api https://{github}/api/v3/user", using="github") == "signed in"
+    assert await output(workspace, "gh api user --jq .login", using="github") == ME
     assert await output(workspace, "echo $GH_TOKEN", using="github") == "[redacted]"
     assert TOKEN not in await output(workspace, "env")
 
