@@ -19,7 +19,7 @@ from harness.memory import history
 from harness.memory.folders import Project
 from onyx_vm.protocol import encode
 from onyx_vm.service import Onyx
-from onyx_vm.store.runs import list_runs
+from onyx_vm.store.runs import RunRecord, list_runs
 from onyx_vm.trace.reader import Trace
 from onyx_vm.ui import views
 from onyx_vm.ui.page import page
@@ -143,8 +143,9 @@ class Site:
             case "notify":
                 await onyx.notify(record.id, control.text, control.to)
             case "answer":
-                if not await onyx.answer(record.id, control.text, control.to):
-                    return await _detached("resume", record.id)
+                taken = await onyx.answer(record.id, control.text, control.to)
+                if not (taken or onyx.store.in_queue(record.number)):
+                    return await _detached("resume", record)
             case "cancel":
                 await onyx.cancel(record.id)
             case "pause":
@@ -152,7 +153,7 @@ class Site:
             case "resume" if record.status == "paused":
                 await onyx.pause(record.id, paused=False)
             case command:
-                return await _detached(command, record.id)
+                return await _detached(command, record)
         return {"run": record.id}
 
     async def _learning(self, _: Request) -> object:
@@ -178,9 +179,10 @@ async def _body(request: Request) -> bytes:
     return bytes(body)
 
 
-async def _detached(command: str, run: str) -> object:
+async def _detached(command: str, record: RunRecord) -> object:
     """In a process of its own, so that the run outlives this server."""
-    words = ("-P", "-m", "onyx_vm", command, run, "--detach", "--json")
+    where = "--queue" if record.launch.place and record.launch.place.pool else "--detach"
+    words = ("-P", "-m", "onyx_vm", command, record.id, where, "--json")
     quiet, pipe = asyncio.subprocess.DEVNULL, asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
         sys.executable, *words, stdin=quiet, stdout=pipe, stderr=pipe

@@ -1,32 +1,29 @@
 """Workspaces that travel as commits, between workers that share no folder."""
 
-import subprocess
+from pathlib import Path
 
 import pytest
 from support.project import wait_until
+from support.repositories import repository
+from support.sandbox import git
 from support.server import call
-
-
-def git(folder, *words):
-    identity = ("-c", "user.name=Test", "-c", "user.email=test@example.com")
-    done = subprocess.run(["git", *identity, *words], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.strip()
+from support.sshd import lab_server
 
 
 @pytest.fixture
 def remote(project, tmp_path):
     remote = tmp_path / "remote.git"
     git(tmp_path, "init", "-q", "--bare", remote)
-    git(project.path, "init", "-q", "-b", "main")
-    (project.path / "notes").write_text("base\n")
-    (project.path / "old").write_text("to be deleted\n")
-    (project.path / ".gitignore").write_text("*.ckpt\n__pycache__\n")
-    git(project.path, "add", ".")
-    git(project.path, "commit", "-qm", "Base")
+    repository(project.path, {"notes": "base\n", "old": "gone soon\n", ".gitignore": "*.ckpt\n__pycache__\n"})
     git(project.path, "remote", "add", "origin", "../remote.git")
     git(project.path, "push", "-q", "origin", "main")
     return remote
+
+
+@pytest.fixture
+def sshd(tmp_path):
+    with lab_server(Path.home(), tmp_path):
+        yield
 
 
 def test_a_killed_workers_changes_and_commits_are_restored(cluster, project, server, remote, tmp_path):
@@ -39,6 +36,8 @@ def test_a_killed_workers_changes_and_commits_are_restored(cluster, project, ser
             await sh("git rm -q old && git -c user.name=A -c user.email=a@b commit -qm Tidy")
             await sh("mkdir __pycache__; touch __pycache__/x.pyc")
             await files.write("new", "untracked")
+            # The worker's own pushes must not heed the clone's settings.
+            await sh("git config url./nowhere.insteadOf /")
             await run(prompt="Add a note")
             await sh("[ $WORKER = b ] || { touch halfway; sleep 600; }", rerun=True)
             await files.append("notes", "last\\n")
@@ -50,17 +49,20 @@ def test_a_killed_workers_changes_and_commits_are_restored(cluster, project, ser
     wait_until(lambda: list(tmp_path.glob("a/*/*/work/halfway")))
     cluster.worker("b", "--allow-write", remote)
     first.kill()
-    assert cluster.result(run) == ["main", "Tidy", "Base", " M notes", "?? new", "base", "agent", "last"]
+    assert cluster.result(run) == ["main", "Tidy", "first", " M notes", "?? new", "base", "agent", "last"]
     assert git(remote, "show", f"onyx/{run}:notes").split() == ["base", "agent", "last"]
     assert git(remote, "ls-tree", "--name-only", f"onyx/{run}").split() == [".gitignore", "new", "notes"]
     assert "Tidy" in git(remote, "log", "--format=%s", f"onyx/{run}")
-    assert git(remote, "log", "--format=%s", "main") == "Base"
+    assert git(remote, "log", "--format=%s", "main") == "first"
     assert (project.path / "notes").read_text() == "base\n"
     wait_until(lambda: not list(tmp_path.glob("b/*/*")))
     assert f"on the branch onyx/{run}" in project.onyx("retry", run).err
+    again = project.onyx("retry", run, "--queue").out.strip()
+    assert cluster.result(again) == cluster.result(run)
+    assert git(remote, "rev-parse", f"onyx/{again}") == git(remote, "rev-parse", f"onyx/{run}")
 
 
-def test_a_run_stops_rather_than_go_on_without_what_no_commit_holds(cluster, project, remote, tmp_path):
+def test_a_run_stops_rather_than_go_on_without_what_no_commit_holds(cluster, project, remote, sshd, tmp_path):
     source = """
         @program
         async def main() -> str:
@@ -74,12 +76,13 @@ def test_a_run_stops_rather_than_go_on_without_what_no_commit_holds(cluster, pro
     assert "Push it first" in project.run(source, "--queue", "--git", "origin").error["message"]
     git(project.path, "push", "-q", "origin", "main")
 
-    first = cluster.worker("a", "--allow-write", remote)
+    git(project.path, "remote", "set-url", "origin", "lab:remote.git")
+    first = cluster.worker("a", "--allow-ssh")
     run = cluster.queue(source, "--git", "origin")
     project.wait_for("ask", run=run)
     first.terminate()
     assert first.wait(60) == 0
-    cluster.worker("b", "--allow-write", remote)
+    cluster.worker("b", "--allow-ssh")
     outcome = cluster.outcome(run)
     (kept,) = tmp_path.glob("a/*/*/work/model.ckpt")
     assert (outcome.status, outcome.error.type) == ("suspended", "WorkspaceIncomplete")

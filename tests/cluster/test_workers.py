@@ -4,6 +4,7 @@ import signal
 import time
 from decimal import Decimal
 
+import httpx
 from support.cluster import gate, lines
 from support.project import wait_until
 from support.server import call
@@ -199,6 +200,9 @@ def test_waiting_runs_hold_no_worker_and_wake_when_they_can_go_on(cluster, proje
 
     assert project.onyx("answer", asking, "this").err == "Answered.\n"
     assert cluster.result(asking) == "this"
+    page = httpx.URL(project.start("ui").stdout.readline().strip())
+    shown = httpx.get(page.copy_with(path=f"/api/runs/{sleeping}/overview"), trust_env=False, timeout=60)
+    assert shown.status_code == 200 and '"queued"' in shown.text
     assert project.onyx("notify", reading, "that").err == "Delivered.\n"
     assert cluster.result(reading) == "that"
     assert "cancelled" in project.onyx("cancel", sleeping).err
