@@ -29,6 +29,7 @@ STOP, DONE = b"s", b"d"
 FIRST_EXTRA = 3
 CANNOT_START, NOT_FOUND = 126, 127
 CAP_DAC_OVERRIDE = 1
+MFD_CLOEXEC = 1
 
 
 class Plan(TypedDict, total=False):
@@ -170,7 +171,7 @@ def _spawn(plan: Plan, streams: list[int]) -> int | None:
     try:
         moves = [(os.POSIX_SPAWN_DUP2, copy, number) for number, copy in enumerate(_copies(plan, streams))]
         return os.posix_spawn(plan["argv"][0], plan["argv"], plan["env"], file_actions=moves, setsid=True)
-    except OSError:
+    except (OSError, NotImplementedError):  # A Python built for old systems, as conda's is, has no `setsid`.
         return None
 
 
@@ -201,7 +202,7 @@ def _start(plan: Plan, streams: list[int]) -> NoReturn:
 def _open_extra(extra: bytes | str) -> int:
     if isinstance(extra, str):
         return landlock.open_exactly(extra)
-    descriptor = os.memfd_create("extra")
+    descriptor = libc.call("memfd_create", b"extra", MFD_CLOEXEC)  # conda's Python does not wrap it.
     os.pwrite(descriptor, extra, 0)
     return descriptor
 

@@ -2,11 +2,11 @@
 
 import contextlib
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 from harness.config import Api
 from harness.confinement.workspace import Workspace
 from harness.errors import ConfigError, ToolError
+from harness.extras import require_extra
 from harness.providers.base import Model
 from harness.providers.catalog import ROLES, Models
 from harness.testing import ScriptedProvider
@@ -21,7 +21,6 @@ _OWN_TOOLS = " Your usual built-in tools are turned off: use those that you are 
 class Kind:
     name: str
     """Also the name of its extra."""
-    sdk: str
     api: Api
     vendors: tuple[str, ...]
     """The first of these that is set up serves it, when the default model has another API."""
@@ -36,8 +35,7 @@ class Kind:
         model = models.get(name)
         if isinstance(model.provider, ScriptedProvider):
             return model
-        if find_spec(self.sdk) is None:
-            raise ConfigError(f"type={self.name!r} needs its SDK:\n  pip install 'onyx-vm[{self.name}]'")
+        require_extra(self.name, f"type={self.name!r}")
         if model.endpoint and model.endpoint.api == self.api:
             return model
         for vendor in map(models.vendors.__getitem__, self.vendors) if asked in (None, *ROLES) else ():
@@ -61,7 +59,7 @@ class Kind:
 KINDS = {
     kind.name: kind
     for kind in (
-        Kind("claude-code", "claude_agent_sdk", "anthropic", ("anthropic",), ("CLAUDE.md", "AGENTS.md")),
-        Kind("codex", "openai_codex", "openai-responses", ("openai", "codex"), ("AGENTS.md",)),
+        Kind("claude-code", "anthropic", ("anthropic",), ("CLAUDE.md", "AGENTS.md")),
+        Kind("codex", "openai-responses", ("openai", "codex"), ("AGENTS.md",)),
     )
 }

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from harness.errors import ConfigError
+from harness.extras import require_extra
 
 if TYPE_CHECKING:
     from harness.meter import Meter
@@ -71,12 +72,9 @@ class _Network:
 
 @cache
 def _load(source: str) -> _Network:
+    require_extra("embeddings", "The local embedder")
     try:
         return _Network(source)
-    except ImportError as error:
-        raise ConfigError(
-            f"The local embedder needs an extra ({error}): pip install 'onyx-vm[embeddings]'"
-        ) from None
     except Exception as error:  # The hub, the tokenizer and the runtime share no narrower class.
         raise ConfigError(
             f"The embedder {source} cannot be loaded: {error}\n"

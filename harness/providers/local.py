@@ -10,11 +10,11 @@ import json
 import re
 import sys
 from collections.abc import AsyncGenerator
-from importlib.util import find_spec
 from pathlib import Path
 
 from harness.errors import ConfigError, ProviderError
 from harness.events import TextDelta
+from harness.extras import require_extra
 from harness.messages import Assistant, User
 from harness.providers.base import Provider, Request
 from harness.providers.chat import Chat, ChatReader
@@ -33,8 +33,7 @@ _VENDOR = Vendor("local", "openai-chat", "", omits=("response_format",))
 
 class LocalProvider(Provider):
     def __init__(self, model: str, context: int | None = None) -> None:
-        if not (find_spec("mistralrs") and find_spec("huggingface_hub")):
-            raise ConfigError(f"local/{model} needs the embedded engine: pip install 'onyx-vm[local]'")
+        require_extra("local", f"local/{model}")
         self._dialect = Chat(_VENDOR, model)
         folder = Path(model).expanduser()
         if (folder / "config.json").is_file():

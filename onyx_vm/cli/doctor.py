@@ -8,7 +8,6 @@ import shutil
 import tempfile
 from collections.abc import Awaitable
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
@@ -18,7 +17,7 @@ from harness.confinement.mechanism import in_force
 from harness.confinement.policy import Permissions
 from harness.confinement.workspace import Workspace
 from harness.errors import ConfigError, HarnessError, ProviderError
-from harness.providers.catalog import LOCAL, Models
+from harness.providers.catalog import Models
 from harness.providers.vendors import Vendor
 from harness.redaction import redact
 from onyx_vm.cli.output import plain, print_json
@@ -88,10 +87,7 @@ async def _tried(name: str, trial: Awaitable[str]) -> Finding:
 
 
 async def _model(models: Models, role: str | None) -> str:
-    name = models.get(role).name
-    if name.startswith(f"{LOCAL}/") and LOCAL not in models.vendors and not find_spec("mistralrs"):
-        raise ConfigError(f"{name} needs the embedded engine: pip install 'onyx-vm[local]'")
-    return name
+    return models.get(role).name
 
 
 async def _key(models: Models, vendor: Vendor) -> str:

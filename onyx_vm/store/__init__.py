@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, cast
 
 from harness.config import onyx_home
+from harness.extras import require_extra
 from onyx_vm.store.database import Database, StoreError
 from onyx_vm.store.sqlite import Sqlite
 
@@ -20,12 +21,10 @@ def open_store(address: str | None = None) -> Database:
         return Sqlite(onyx_home() / "onyx.db")
     if not address.startswith(("postgresql://", "postgres://")):
         raise StoreError("`store` in config.toml must start with postgresql://.")
-    try:
-        from onyx_vm.store.postgres import Postgres
+    require_extra("cluster", "A Postgres store")
+    from onyx_vm.store.postgres import Postgres
 
-        return Postgres(address)
-    except ImportError as error:
-        raise StoreError(f"A Postgres store needs: pip install 'onyx-vm[cluster]' ({error}).") from None
+    return Postgres(address)
 
 
 def shared(store: Database, wanted: str) -> Postgres:

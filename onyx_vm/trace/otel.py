@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, cast
 
 from harness.errors import HarnessError
+from harness.extras import require_extra
 from harness.messages import Assistant, Entry, Summary, Text, Thinking, ToolCall, ToolResult, User
 from onyx_vm.protocol import encode
 from onyx_vm.records import ENTRY_KINDS, AgentStart, ModelCall, Outcome
@@ -54,10 +54,7 @@ class Spans:
     def __init__(self) -> None:
         if _setting("PROTOCOL") not in ("", "http/protobuf"):
             raise HarnessError("Onyx sends spans over HTTP. Set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf.")
-        try:
-            find_spec("opentelemetry.exporter.otlp.proto.http.trace_exporter")
-        except ImportError:
-            raise HarnessError("To send spans, install the extra: pip install 'onyx-vm[otel]'") from None
+        require_extra("otel", "Sending spans")
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
         from opentelemetry.sdk.resources import OTELResourceDetector, Resource
         from opentelemetry.sdk.trace import TracerProvider

@@ -6,7 +6,6 @@ import json
 import os
 import subprocess
 from decimal import Decimal
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -15,6 +14,7 @@ from support.project import is_alive, wait_until
 from support.server import Failure, ModelServer, Reply, Thinking, Usage, call, finish
 
 from harness.external import KINDS
+from harness.extras import is_installed
 
 KEY = "sk-real-0123456789abcdefghijklmnop"
 MODELS = {"claude-code": "claude-sonnet-5-6", "codex": "gpt-6.2-sol"}
@@ -24,7 +24,7 @@ PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgG
 
 @pytest.fixture(params=KINDS)
 def kind(request):
-    if find_spec(KINDS[request.param].sdk) is None:
+    if not is_installed(request.param):
         missing(f"the {request.param} extra")
     return request.param
 

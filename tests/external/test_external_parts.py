@@ -1,19 +1,18 @@
 """What needs no whole run: the choice of a model, the relay, and the harness used alone."""
 
 import asyncio
-from importlib.util import find_spec
 
 import httpx
 import pytest
 from support.needs import missing
 from support.server import ModelServer, Reply, Usage, call
 
-import harness.external
 from harness.confinement.workspace import Workspace
 from harness.errors import AgentStopped, ConfigError
 from harness.external import KINDS
 from harness.external.agent import ExternalAgent
 from harness.external.relay import Relay
+from harness.extras import MODULES, is_installed
 from harness.messages import Assistant, Text, User
 from harness.session import MemorySession
 from harness.tools.base import tool
@@ -24,7 +23,7 @@ pytestmark = pytest.mark.anyio
 
 @pytest.fixture(autouse=True)
 def sdks():
-    if not all(find_spec(kind.sdk) for kind in KINDS.values()):
+    if not all(map(is_installed, KINDS)):
         missing("the claude-code and codex extras")
 
 
@@ -48,10 +47,10 @@ def test_the_makers_own_model_stands_in_for_a_default_of_another_api(monkeypatch
 
 
 def test_a_missing_sdk_is_named_and_a_scripted_model_needs_none(project, monkeypatch):
-    monkeypatch.setattr(harness.external, "find_spec", lambda name: None)
+    monkeypatch.setitem(MODULES, "codex", ("no_such_sdk",))
     with ModelServer(api="openai-responses") as server:
         models = server.models()
-        with pytest.raises(ConfigError, match=r"onyx-vm\[codex\]"):
+        with pytest.raises(ConfigError, match="needs the codex extra"):
             KINDS["codex"].model(models, None, None)
     source = (
         "\n@program\nasync def main() -> int:\n return await run('a', type='codex', prompt='?', output=int)"

@@ -1,0 +1,42 @@
+"""The optional parts of Onyx, and what to say when one is not installed."""
+
+import shlex
+import sys
+from importlib.util import find_spec
+
+from harness.errors import ConfigError
+
+MODULES = {
+    "local": ("mistralrs", "huggingface_hub"),
+    "embeddings": ("onnxruntime", "tokenizers", "huggingface_hub"),
+    "cluster": ("procrastinate", "psycopg", "psycopg_pool"),
+    "otel": ("opentelemetry.sdk", "opentelemetry.exporter.otlp.proto.http"),
+    "claude-code": ("claude_agent_sdk",),
+    "codex": ("openai_codex",),
+}
+
+
+def is_installed(extra: str) -> bool:
+    try:
+        return all(map(find_spec, MODULES[extra]))
+    except ModuleNotFoundError:
+        return False
+
+
+def require_extra(extra: str, wanted: str) -> None:
+    """Raise ConfigError with the command that adds it.
+
+    That names the extra's own packages: Onyx is in no registry, where its name could be anyone's.
+    """
+    if is_installed(extra):
+        return
+    from importlib.metadata import requires
+
+    needs = (line.replace('"', "'").partition(";") for line in requires("onyx-vm") or ())
+    packages = [package.strip() for package, _, marker in needs if f"extra == '{extra}'" in marker]
+    installer = (
+        [sys.executable, "-m", "pip", "install"]
+        if find_spec("pip")
+        else ["uv", "pip", "install", "--python", sys.executable]
+    )
+    raise ConfigError(f"{wanted} needs the {extra} extra. To add it:\n  {shlex.join(installer + packages)}")
