@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from autoresearch_git import Desk, Outage, Repository, open_repository
+from autoresearch_git import Desk, NameTaken, Outage, Repository, open_repository
 from autoresearch_measure import Bench, Measured, open_benches, patiently
 from autoresearch_prompts import ideas_prompt, setup_prompt
 from autoresearch_records import Ending, History, Notebook, Problem, Summary, Trial, listed
@@ -110,7 +110,7 @@ class Lab:
 
     async def attempt(self, number: int, desk: Desk, bench: Bench) -> Trial:
         """One idea from a fresh agent. It edits a scratch worktree, so the user's files are out of reach."""
-        await desk.clear()
+        await patiently(desk.clear)
         try:
             idea = await run(
                 f"experiment-{number}",
@@ -121,7 +121,7 @@ class Lab:
             )
         except AgentError as error:
             return Trial(idea="no idea", status="agent_error", note=str(error))
-        commit, protected = await desk.commit(idea)
+        commit, protected = await patiently(lambda: desk.commit(idea))
         if commit is None:
             return Trial(idea=idea, status="unchanged", note="changed nothing")
         if protected:
@@ -131,7 +131,7 @@ class Lab:
     async def judge(self, trials: list[Trial], desk: Desk, bench: Bench) -> None:
         """Keep the best of a round. Each other winner counts only if it still wins on top of that."""
         winners = sorted(filter(self.notebook.beats_best, trials), key=self.notebook.rank)
-        for trial in [*winners[:1], *(trial for trial in trials if trial not in winners[:1])]:
+        for trial in sorted(trials, key=self.notebook.rank):
             await self.settle(trial)
         for trial in winners[1:]:
             if commit := await desk.combine(trial.commit):
@@ -139,8 +139,11 @@ class Lab:
 
     async def settle(self, trial: Trial) -> None:
         if self.notebook.beats_best(trial):
-            await self.repository.advance(trial.commit)
-            trial.status = "keep"
+            try:
+                await patiently(lambda: self.repository.advance(trial.commit))
+                trial.status = "keep"
+            except NameTaken as taken:
+                trial = Measured.void([str(taken)]).as_trial(trial.idea, trial.commit)
         await self.notebook.add(trial)
 
     def summary(self, status: Ending, reason: str = "") -> Summary:

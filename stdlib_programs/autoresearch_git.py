@@ -48,7 +48,7 @@ tree=$(git write-tree)
 [ "$tree" != "$(git rev-parse "$best^{tree}")" ] || exit 0
 identify
 commit=$(git commit-tree --no-gpg-sign -p "$best" -m "$message" "$tree")
-git update-ref "$refs/$commit" "$commit"
+git -c core.filesRefLockTimeout=10000 update-ref "$refs/$commit" "$commit"
 echo "$commit"
 git diff --relative --name-only --no-renames "$best" "$commit" -- . "$@"
 """
@@ -79,7 +79,7 @@ async def git(script: str, *arguments: str, cwd: str | None = None) -> str:
             mend = UNLOCK
         except CommandFailed as error:
             if error.code == TAKEN:
-                raise NameTaken(error.stdout.strip()) from None
+                raise NameTaken(f"the untracked {error.stdout.splitlines()[-1]}") from None
             raise Outage(f"git failed: {error.stderr.strip() or error}") from None
         else:
             return done.stdout.rstrip("\n")

@@ -121,7 +121,7 @@ class Bench:
         try:
             return await patiently(attempt)
         except NameTaken as taken:
-            return Measured.void([f"the untracked {taken}"])
+            return Measured.void([str(taken)])
 
     async def run_unchanged(self, commit: str) -> Measured:
         measured, changed = await self.run(commit)

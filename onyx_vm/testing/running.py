@@ -260,8 +260,9 @@ class Ran:
             self._read_state(onyx)
 
     def _perform(self, really: Callable[[Step], None], step: Step) -> None:
+        self._run.scope_of(step.name).pool = None  # A test has no workers: it all runs here.
         if getattr(step.body, "on", None):
-            step.body.on = None  # A test has no pool of workers: it all runs here.
+            step.body.on = None
         try:
             answer = self.stand_in(step)
         except Exception as error:

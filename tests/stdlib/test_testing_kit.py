@@ -199,3 +199,28 @@ def test_a_real_run_becomes_a_regression_test(project, server, monkeypatch):
     project.write("main", source.replace("append(number)", "append(-number)"))
     with pytest.raises(AssertionError, match="The ending differs"):
         replay("saved.json")
+
+
+def test_external_agents_pools_and_compaction_are_scripted_too(project, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "made-up-key-0123456789")
+    path = project.write(
+        "main",
+        """
+        from onyx_vm import compact
+        @program
+        async def child() -> str:
+            return await run("far", prompt="Go", on="gpu")
+        @program
+        async def main() -> list[str]:
+            said = [await run(kind, prompt="Go", type=kind) for kind in ("claude-code", "codex")]
+            await run("talk", prompt="Go")
+            await compact("talk")
+            return [*said, await run(child(), on="gpu"), await run("talk", prompt="More", follow_up=True)]
+        """,
+    )
+    assert run_program(path, agents=lambda agent: agent.name).result == [
+        "claude-code",
+        "codex",
+        "far",
+        "talk",
+    ]
