@@ -80,8 +80,10 @@ class Agent:
             self._take_steering(repeats)
             context.catch_up()
             limit = min(output_limit, self.model.max_output, output_room(self.model.context, context.size))
-            request = replace(base, messages=context.messages[:], max_output=limit, effort=self.effort)
-            request.conversation = self.conversation
+            messages, conversation = context.messages[:], self.conversation
+            request = Request(
+                base.system, messages, base.tools, limit, self.effort, base.schema, conversation
+            )
             return request, context.size.ceiling
 
         self._begin(prompt, runner)

@@ -57,26 +57,26 @@ def allows(form: Schema, kind: str) -> bool:
 
 def unstring(value: Any, schema: Schema) -> Any:
     """Decode each array or object that came as a string of JSON where the schema allows no string."""
+    return _unstring(value, [schema], schema)
 
-    def visit(value: Any, nodes: list[Any]) -> Any:
-        quoted = isinstance(value, str) and value.lstrip().startswith(("[", "{"))
-        if not (quoted or isinstance(value, list | dict)):
+
+def _unstring(value: Any, nodes: list[Any], root: Schema) -> Any:
+    quoted = isinstance(value, str) and value.lstrip().startswith(("[", "{"))
+    if not (quoted or isinstance(value, list | dict)):
+        return value
+    options = [form for node in nodes for form in forms(node, root)] or [{}]
+    if quoted:
+        if any(allows(form, "string") for form in options):
             return value
-        options = [form for node in nodes for form in forms(node, schema)] or [{}]
-        if quoted:
-            if any(allows(form, "string") for form in options):
-                return value
-            try:
-                value = msgspec.json.decode(value)
-            except msgspec.DecodeError:
-                return value  # The validator names the field.
-        if isinstance(value, list):
-            arrays = [form for form in options if allows(form, "array")]
-            return [visit(item, [_item(form, index) for form in arrays]) for index, item in enumerate(value)]
-        objects = [form for form in options if allows(form, "object")]
-        return {key: visit(item, _fields(objects, key)) for key, item in value.items()}
-
-    return visit(value, [schema])
+        try:
+            value = msgspec.json.decode(value)
+        except msgspec.DecodeError:
+            return value  # The validator names the field.
+    if isinstance(value, list):
+        arrays = [form for form in options if allows(form, "array")]
+        return [_unstring(item, [_item(form, at) for form in arrays], root) for at, item in enumerate(value)]
+    objects = [form for form in options if allows(form, "object")]
+    return {key: _unstring(item, _fields(objects, key), root) for key, item in value.items()}
 
 
 def _item(form: Schema, index: int) -> Any:

@@ -1,8 +1,7 @@
 """A model behind HTTP: one attempt, streamed, with every failure sorted and free of secrets."""
 
-import asyncio
 import ssl
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 
 import httpx
@@ -20,7 +19,7 @@ from harness.providers.history import bind_thinking
 from harness.providers.keys import Key
 from harness.providers.responses import Responses
 from harness.providers.sse import EventParser
-from harness.providers.transport import transport_for
+from harness.providers.transport import chunks_of, drain, transport_for
 from harness.providers.vendors import Vendor
 from harness.redaction import REDACTED, redact
 
@@ -28,7 +27,6 @@ MAX_STREAM_BYTES = 256_000_000
 MAX_ERROR_BYTES = 64_000
 MAX_MESSAGE_CHARACTERS = 1_000
 CONNECT_SECONDS = 30
-LINGER_SECONDS = 0.25
 USUAL_HOLD_SECONDS, LONGEST_HOLD_SECONDS = 0.5, 120
 
 _DIALECTS: dict[str, type[Dialect]] = {
@@ -73,7 +71,7 @@ class RemoteProvider(Provider):
     async def stream(self, request: Request) -> AsyncGenerator[TextDelta | Assistant, None]:
         response, digest = await self._begin(request)
         reader = self._dialect.reader(request)
-        chunks = _chunks_of(response)
+        chunks = chunks_of(response)
         parser, size, opening = EventParser(), 0, b""
         try:
             async for chunk in chunks:
@@ -85,7 +83,7 @@ class RemoteProvider(Provider):
                     if data and not reader.ended and (text := reader.feed(data)):
                         yield TextDelta(text)
                 if reader.ended:
-                    await _drain(chunks)
+                    await drain(chunks)
                     break
             reply = self._finish(reader, opening)
         except httpx.RequestError as error:
@@ -190,21 +188,6 @@ class RemoteProvider(Provider):
         return ProviderError(
             kind, f"{name}: {status}{said}\n{advice}".strip(), rejected=rejected, retry_after=wait
         )
-
-
-def _chunks_of(response: httpx.Response) -> AsyncIterator[bytes]:
-    """httpx's decoding layers take a twentieth of a round, also when there is nothing to decode."""
-    assert isinstance(response.stream, httpx.AsyncByteStream)
-    is_encoded = any(name.lower() == b"content-encoding" for name, _ in response.headers.raw)
-    return response.aiter_bytes() if is_encoded else aiter(response.stream)
-
-
-async def _drain(chunks: AsyncIterator[bytes]) -> None:
-    """Only a response that was read to its end leaves a connection that can be used again."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(LINGER_SECONDS):
-            async for _ in chunks:
-                pass
 
 
 async def _error_text(response: httpx.Response) -> str:

@@ -11,6 +11,7 @@ import ssl
 import time
 import urllib.request
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import cast
 
@@ -21,6 +22,7 @@ from harness.errors import ConfigError
 from harness.providers.vendors import is_loopback
 
 KEEP_ALIVE_SECONDS = 30
+LINGER_SECONDS = 0.25
 MAX_UNREAD_BYTES = 1_000_000
 MAX_HEAD_BYTES = 1_000_000
 BURST, BURST_SECONDS = 16, 0.005
@@ -37,6 +39,23 @@ def transport_for(url: httpx.URL) -> httpx.AsyncBaseTransport:
         raise ConfigError(
             f"The proxy in {url.scheme.upper()}_PROXY or ALL_PROXY cannot be used: {error}"
         ) from None
+
+
+def chunks_of(response: httpx.Response) -> AsyncIterator[bytes]:
+    """httpx's decoding layers take a twentieth of a round, also when there is nothing to decode."""
+    body = response.stream
+    if isinstance(body, _Body) and all(name.lower() != b"content-encoding" for name, _ in body.headers):
+        return body
+    return response.aiter_bytes()
+
+
+async def drain(chunks: AsyncIterator[bytes]) -> None:
+    """Only a response that came to its end leaves a connection that can be used again."""
+    if not (isinstance(chunks, _Body) and chunks.complete):
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LINGER_SECONDS):
+                async for _ in chunks:
+                    pass
 
 
 class _Transport(httpx.AsyncBaseTransport):
@@ -127,7 +146,7 @@ class _Connection(asyncio.Protocol):
     async def exchange(self, request: httpx.Request, patience: float) -> httpx.Response:
         lines = [b"%b %b HTTP/1.1" % (request.method.encode(), request.url.raw_path)]
         lines += [b"%b: %b" % header for header in request.headers.raw]
-        if any(b"\n" in line or b"\r" in line for line in lines):
+        if b"\n" in (joined := b"".join(lines)) or b"\r" in joined:
             raise httpx.LocalProtocolError("a header holds a line break")
         self._body = body = _Body(self, patience)
         self.transport.write(b"".join((b"\r\n".join(lines), b"\r\n\r\n", request.content)))
@@ -158,8 +177,9 @@ class _Body(httpx.AsyncByteStream):
         self._connection, self._patience = connection, patience
         self._parser = httptools.HttpResponseParser(self)
         self._chunks: list[bytes] = []
-        self._unread = 0
-        self._complete = self._reusable = False
+        self._unread = self._wakes = 0
+        self._since = time.monotonic()
+        self.complete = self._reusable = False
         self._error: httpx.TransportError | None = None
         self._waiter: asyncio.Future[None] | None = None
 
@@ -179,7 +199,7 @@ class _Body(httpx.AsyncByteStream):
         framed = any(name.lower() in (b"content-length", b"transfer-encoding") for name, _ in self.headers)
         self._reusable = False
         if self.status and not framed and not error:
-            self._complete = True
+            self.complete = True
         self._wake(httpx.ReadError(str(error or "the server closed the connection")))
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -195,10 +215,10 @@ class _Body(httpx.AsyncByteStream):
         self._chunks.append(chunk)
 
     def on_message_complete(self) -> None:
-        self._complete = bool(self.status)
+        self.complete = bool(self.status)
         # llama.cpp promises to keep the connection, and closes it after a stream.
         honest = (b"Server", b"llama.cpp") not in self.headers
-        self._reusable = self._complete and self._parser.should_keep_alive() and honest
+        self._reusable = self.complete and self._parser.should_keep_alive() and honest
 
     def _wake(self, error: httpx.TransportError | None = None) -> None:
         self._error = self._error or error
@@ -219,21 +239,24 @@ class _Body(httpx.AsyncByteStream):
         finally:
             timer.cancel()
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        wakes, since = 0, time.monotonic()
-        while self._chunks or not self._complete:
-            if self._chunks:
-                chunks, self._chunks, self._unread = self._chunks, [], 0
-                yield b"".join(chunks)
-                continue
-            if (wakes := wakes + 1) == BURST:
-                # Waking for a delta costs more than reading it, so let a very fast stream pile up.
-                if time.monotonic() - since < BURST_SECONDS:
-                    self._connection.transport.pause_reading()
-                    await asyncio.sleep(BURST_SECONDS)
-                wakes, since = 0, time.monotonic()
-            else:
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self
+
+    async def __anext__(self) -> bytes:
+        while not self._chunks:
+            if self.complete:
+                raise StopAsyncIteration
+            self._wakes += 1
+            if self._wakes < BURST:
                 await self.more()
+                continue
+            # Waking for a delta costs more than reading it, so let a very fast stream pile up.
+            if time.monotonic() - self._since < BURST_SECONDS:
+                self._connection.transport.pause_reading()
+                await asyncio.sleep(BURST_SECONDS)
+            self._wakes, self._since = 0, time.monotonic()
+        chunks, self._chunks, self._unread = self._chunks, [], 0
+        return b"".join(chunks)
 
     async def aclose(self) -> None:
         del self._parser  # It points back here, and a cycle would keep each body until a collection.

@@ -80,7 +80,7 @@ def _dispatch(name: str, words: list[str]) -> int:
     command = import_module(f"{__name__}.{name}")
     gc.freeze()
     # A wide fan-out is many live objects and few cycles. At the usual 700, collecting was a sixth of its CPU.
-    gc.set_threshold(20_000)
+    gc.set_threshold(50_000, 50)
     # Once it has freed a block this large, glibc stops mapping new memory for each socket read and request.
     bytes(4_000_000)
     gc.enable()

@@ -165,6 +165,9 @@ class AgentRun:
         finally:
             step.inbox = None
             self._drop_slot()
+            # The meter points back here, and that cycle would keep the conversation until a collection.
+            self.entries = []
+            del self.meter
 
     def _model(self) -> Model:
         name = self.run.agents.model_name(self.step)
