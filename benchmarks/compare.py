@@ -22,7 +22,7 @@ from peers.trial import PEERS_PYTHON, ROOT, Failed, System, measure
 from support.server import ModelServer
 
 TRIES = 3
-QUICK_SECONDS = 2.5
+QUICK_SECONDS, SLOW_SECONDS = 3, 8
 CLOSE_BEHIND = 1.3
 
 
@@ -72,7 +72,7 @@ class Contest:
         entrant, started = self.entrants[job, system], time.monotonic()
         try:
             entrant.tries.append(measure(self.server, system, job))
-            outcome = ", ".join(f"{name} {value:.4g}" for name, value in entrant.tries[-1].items())
+            outcome = ", ".join(f"{name} {value:.4g}" for name, value in entrant.tries[-1].items() if value)
         except Failed as error:
             entrant.failed, outcome = True, f"FAILED: {error}"
         entrant.seconds = time.monotonic() - started
@@ -81,17 +81,17 @@ class Contest:
         print(f"[{entrant.seconds:4.1f} s] {'/'.join(names)}: {who}: {outcome}", file=sys.stderr)
 
     def _deserves_another(self, job: Job, system: System) -> bool:
-        """Whoever sets a ratio, or might, gets as many tries as Onyx. Bytes stored do not vary."""
+        """Time goes to whoever sets a ratio, or might. Bytes stored do not vary."""
         entrant = self.entrants[job, system]
-        timed = [
-            row for row in self.rows if row.job == job and system in row.systems and row.figure != "stored"
-        ]
+        rows = (row for row in self.rows if row.job == job and system in row.systems)
+        timed = [self._result(row) for row in rows if row.figure in ("wall", "cpu")]
         if entrant.failed or not timed:
             return False
         if system.side == "onyx" or entrant.seconds < QUICK_SECONDS:
             return True
-        results = [self._result(row) for row in timed if row.figure != "memory"]
-        return any(each.values[system] <= each.of(system.side)[0][1] * CLOSE_BEHIND for each in results)
+        if entrant.seconds > SLOW_SECONDS and len(entrant.tries) > 1:
+            return False
+        return any(each.values[system] <= each.of(system.side)[0][1] * CLOSE_BEHIND for each in timed)
 
     def _result(self, row: Row) -> report.Result:
         best = {system: self.entrants[row.job, system].best(row.figure) for system in row.systems}

@@ -61,6 +61,8 @@ class Referee:
     def __init__(self, job: Job, api: str) -> None:
         self.job, self.pid = job, 0
         self.readings: dict[bytes, Reading] = {}
+        self.message_bytes = 0
+        """The size of the last request, which holds every message."""
         self._calls: Counter[bytes] = Counter()
         self._faults: list[str] = []
         self._answer = _words(api, job.deltas)
@@ -73,6 +75,7 @@ class Referee:
             self.readings[who] = read_clocks(self.pid)
             warm_up = who == b"begin" and not turn
             return self._call(seen, 0, 0) if warm_up else Raw(_words(seen.api, 1))
+        self.message_bytes = len(seen.raw)
         if seen.raw.count(PAGE) != turn or (turn and b"page %06d%b" % (turn - 1, PAGE) not in seen.raw):
             self._faults.append(f"request {turn} of {who.decode()} does not hold each page so far")
         if not _STREAMED.search(seen.raw):

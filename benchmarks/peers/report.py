@@ -15,20 +15,25 @@ from peers.trial import PEERS_PYTHON, System
 
 MOST_SCALING = 11
 NOTES = """\
-Each figure is the best of three fresh processes. A slow peer that is far behind the best one runs once. The
-scripted model is in another process; it checks every request for the whole history, and reads the clocks
-from outside, after a warm-up. Onyx is the `onyx run` command, with its sandbox, journal, fsync and budget
-on, and its host and guest added up. Every agent streams, and its one tool is an `async` function that
-returns 1 KB; for Onyx that is a function of the program, so each call crosses into the guest. The peers use
-Chat Completions on the OpenAI client's aiohttp transport, except at process start and under "default
-settings". A ratio is the best peer's figure over that of the slowest Onyx entry.
+Each figure is the best of three fresh processes. A peer that takes over 3 s runs again only if it leads or
+is close, and one that takes over 8 s at most twice. The scripted model is in another process. It checks every
+request for the whole history, and reads the clocks from outside, after a warm-up. A ratio is the best peer's
+figure over Onyx's; where Onyx has several entries, the slowest counts, in bold.
+
+Onyx is the `onyx run` command, with its sandbox, journal, fsync and budget on, and its host and guest added
+up. Every agent streams, and its one tool is a function that returns 1 KB; for Onyx that is a function of the
+program, so each call crosses into the guest. The peers use Chat Completions on the OpenAI client's aiohttp
+transport, except at process start and under "default settings"; a lone Agno agent uses its blocking API,
+which is cheaper still. The floors have no validation or retries: a bare httpx loop, and a bare SQLite commit.
 
 What is on disk when a step or a round returns:
 
 - **Onyx, a step:** it is committed to SQLite, so it survives `kill -9`. One fsync covers all the steps
   before the next model request, command or result.
-- **LangGraph (`durability="sync"`) and DBOS, a step:** it is committed to SQLite in WAL mode, with an fsync.
-  With their fsync off they promise what Onyx does for a step.
+- **DBOS, and a LangGraph graph with `durability="sync"`, a step:** it is committed to SQLite in WAL mode,
+  with an fsync. With their fsync off they promise what Onyx does for a step. The graph's parallel nodes
+  are sure to be on disk only once all have returned.
+- **LangGraph `@task`, a step:** nothing for sure. Its write goes to a background thread.
 - **Onyx, a round:** every message and the cost, with an fsync before each request. A harness tool that
   writes would add a second.
 - **The peers, a round:** nothing. They store only in the row "Stored", each in its SQLite store as it comes.
@@ -70,11 +75,30 @@ def _cell(entries: list[tuple[System, float | None]]) -> str:
     return " · ".join(f"{name} {_number(value) if value else 'failed'}".strip() for name, value in named)
 
 
+def _ratios(result: Result) -> str:
+    if not result.ratio:
+        return ""
+    each = [f"{result.of('peer')[0][1] / value:.2f}×" for _, value in result.of("onyx")]
+    return " · ".join(f"**{text}**" if text == f"{result.ratio:.2f}×" else text for text in each)
+
+
+def _verdict(target: str, met: object) -> str:
+    return f"{target}: {'met' if met else 'missed'}"
+
+
 def _line(result: Result) -> str:
     row, ratio, peers = result.row, result.ratio, result.of("peer")
-    target = f"{row.target:g}×, {'met' if ratio and ratio >= row.target else 'missed'}" if row.target else ""
+    targets = [_verdict(f"{row.target:g}×", ratio and ratio >= row.target)] if row.target else []
+    if row.limit:
+        within = all(value and value <= row.limit for _, value in result.of("onyx"))
+        targets.append(_verdict(f"at most {row.limit:g}", within))
     cells = [f"{row.title}, {row.unit}", _cell(result.of("onyx")), _cell(peers[:1])]
-    cells += [f"**{ratio:.2f}×**" if ratio else "", target, _cell(peers[1:]), _cell(result.of("floor"))]
+    cells += [
+        _ratios(result),
+        " · ".join(targets),
+        _cell(peers[1:]),
+        _cell(result.of("floor")),
+    ]
     return f"| {' | '.join(cells)} |"
 
 
@@ -83,8 +107,8 @@ def _scaling(results: list[Result]) -> str:
     if not cpu or not all(cpu):
         return ""
     times = cpu[1] / cpu[0]
-    verdict = "met" if times <= MOST_SCALING else "missed"
-    return f"Ten times the agents cost Onyx {times:.1f} times the CPU (target: {MOST_SCALING}, {verdict})."
+    verdict = _verdict(f"at most {MOST_SCALING}", times <= MOST_SCALING)
+    return f"Ten times the agents cost Onyx {times:.1f} times the CPU ({verdict})."
 
 
 def _machine() -> str:
@@ -116,6 +140,7 @@ def markdown(results: list[Result]) -> str:
 
 
 def _repeats(result: Result, results: list[Result]) -> bool:
+    """The row that 10,000 agents are held against is also among those of 1,000."""
     return result is not next(each for each in results if each.row.title == result.row.title)
 
 

@@ -1,6 +1,7 @@
 """One system does one job, in a fresh process and an empty folder."""
 
 import json
+import math
 import os
 import shutil
 import sqlite3
@@ -70,7 +71,8 @@ class Trial:
         if self.job.marks:
             begin, end = self.referee.readings[b"begin"], self.referee.readings[b"end"]
             figures = {"wall": end.wall - begin.wall, "cpu": end.cpu - begin.cpu, "memory": end.megabytes}
-        return figures | {"stored": sum(map(_database_bytes, self.store.glob("*.db")))}
+        stored = sum(map(_database_bytes, self.store.glob("*.db")))
+        return figures | {"stored": stored, "overhead": stored / (self.referee.message_bytes or math.inf)}
 
     def _command(self, resuming: bool) -> list[str]:
         job = asdict(self.job) | {"options": [*self.system.options, *["resuming"] * resuming]}

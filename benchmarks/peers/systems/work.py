@@ -12,9 +12,13 @@ DATABASE = "store/peer.db"
 MOST_STEPS = 100_000
 
 
+def page_text(number: int) -> str:
+    return f"page {number:06}:" + "abcdefghijklmnopqrstuvwxyz" * 38
+
+
 async def page(number: int) -> str:
     """Read a page."""
-    return f"page {number:06}:" + "abcdefghijklmnopqrstuvwxyz" * 38
+    return page_text(number)
 
 
 def openai_client():
