@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 from support.cluster import Cluster, lines
 from support.postgres import PostgresServer, use_store
-from support.project import Project, children_of, wait_until
+from support.project import Project, children_of
 from support.server import ModelServer, Reply, call
 
 from onyx_vm.service import Onyx
@@ -98,8 +98,8 @@ def under_kills(count):
     names = (f"many-{n}" for n in itertools.count())
     workers = [ready(next(names), "many") for _ in range(4)]
     began, kills, chance = time.monotonic(), 0, random.Random(0)
-    while left := sql("SELECT count(*) FROM queue"):
-        if left < count * (1 - (kills + 1) / max(5, count // 40)):
+    while sql("SELECT count(*) FROM queue"):
+        if len(lines(project)) > 2 * count * (kills + 0.5) / max(4, count // 40):
             workers.pop(chance.randrange(4)).kill()
             workers.append(cluster.worker(next(names), "--pool", "many"))
             kills += 1
@@ -192,7 +192,6 @@ with (
             takeover("frozen", signal.SIGSTOP)
             faults = under_kills(args.runs)
             worker = ready("steps", "steps")
-            wait_until(lambda: sql("SELECT count(*) FROM procrastinate_jobs") == 0)
             for agents in (1, 100):
                 agent_steps(worker, agents)
             commit_cost()

@@ -224,6 +224,11 @@ class Postgres(Database):
 
     def reclaim_space(self) -> None:
         """Autovacuum does the rest."""
+        # A worker that dies between a job's end and saying so leaves it behind.
+        self.query(
+            "DELETE FROM procrastinate_jobs WHERE status = 'doing' AND NOT EXISTS (SELECT FROM "
+            "procrastinate_workers WHERE id = worker_id AND last_heartbeat > now() - interval '1 hour')"
+        )
         self.query("DELETE FROM sessions WHERE seen < now() - interval '30 days'")
         self.query("DELETE FROM commits WHERE time < now() - interval '30 days'")
 
