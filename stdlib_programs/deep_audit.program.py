@@ -3,7 +3,7 @@
 import asyncio
 from typing import Annotated, Literal, get_args
 
-from pydantic import BaseModel, Field, PositiveInt
+from pydantic import BaseModel, Field
 
 from onyx_vm import AgentError, AgentFailed, CommandFailed, checkpoint, program, run, sh, worktree
 from stdlib_programs.checks import Folder
@@ -63,7 +63,7 @@ class Report(BaseModel):
 
 @program
 async def deep_audit(
-    pr: Annotated[PositiveInt | None, "A pull request. Without one, the work in this checkout."] = None,
+    pr: Annotated[int | None, Field(gt=0), "A pull request. Without one, the work in this checkout."] = None,
     base: Annotated[str | None, "What to compare the checkout with. By default, the main branch."] = None,
     lenses: Annotated[list[str], Field(min_length=1), "What each auditor looks for."] = LENSES,
     cwd: Folder = ".",

@@ -11,6 +11,9 @@ from stdlib_programs.checks import Folder
 from stdlib_programs.citations import Citation, Sources
 from stdlib_programs.prompts import sections
 
+LABELS = re.compile(r"\[F\d+(?:, *F\d+)*\]")
+PLACE = re.compile(r"(?<![\w./-])[\w./-]+\.[A-Za-z]\w*:\d+")
+
 PLAN = """\
 You lead the research into the topic, and readers do the reading in {where}. Compare what has been found \
 with what the topic needs, and return up to {breadth} questions about the most important gaps. Each reader \
@@ -111,16 +114,13 @@ async def summarise(topic: str, packet: Packet) -> str:
     text = await run("writer", prompt=prompt, model="deep", tools=[])
     checked = {str(citation) for finding in packet.findings for citation in finding.citations}
 
+    def mark(place: re.Match[str]) -> str:
+        return place[0] if place[0] in checked else f"{place[0]} (unchecked)"
+
     def cite(labels: re.Match[str]) -> str:
-        cited = [labelled.get(label) for label in re.findall(r"F\d+", labels[0])]
-        return (
-            f"({', '.join(str(each) for one in cited for each in (one.citations if one else ['unchecked']))})"
-        )
+        named = [labelled[label] for label in re.findall(r"F\d+", labels[0]) if label in labelled]
+        places = ", ".join(str(citation) for finding in named for citation in finding.citations)
+        return f"({places or 'unchecked'})"
 
     # The writer may also name places of its own, which nothing has checked.
-    text = re.sub(
-        r"(?<![\w./-])[\w./-]+\.[A-Za-z]\w*:\d+",
-        lambda place: place[0] + " (unchecked)" * (place[0] not in checked),
-        text,
-    )
-    return re.sub(r"\[F\d+(?:, *F\d+)*\]", cite, text)
+    return LABELS.sub(cite, PLACE.sub(mark, text))

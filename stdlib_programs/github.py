@@ -22,6 +22,8 @@ _REMOTE = re.compile(
     r"(?P<scheme>\w+://)?([^/@]*@)?(?P<host>[\w.-]+)(?(scheme)(:\d+)?/|:/?)"
     r"(?P<name>[\w.-]+/[\w.-]+?)(\.git)?/?"
 )
+_ALIAS = re.compile(r"(ssh\.|www\.)?github(\.com)?([-_][\w-]+)?")
+"""What people call github.com in their ssh configuration, such as github-work."""
 _GIT_OUTAGE = re.compile(r"(unable to access|RPC failed)(?!.*error: 4(?!29))")
 _MARK = re.compile(r"^<!-- onyx:(\S+) -->\s*\Z", re.MULTILINE)
 
@@ -229,14 +231,9 @@ async def find_repo() -> Repo | None:
         facts = await get(f"repos/{name}")
     except Refused as error:
         raise Refused(f"origin is {name} on {host}, which `gh` cannot open. {error}") from None
-    # An ssh alias, such as github-work, stands for a host that only ssh knows.
-    actual = urlsplit(facts["clone_url"]).hostname
-    if host != actual and not (
-        actual == "github.com" and re.fullmatch(r"(\w+\.)?github(\.com)?([-_][\w-]+)?", host)
-    ):
-        raise Refused(
-            f"origin is on {host}, and not on {actual}. If that is a GitHub server, set GH_HOST to it."
-        )
+    server = urlsplit(facts["clone_url"]).hostname
+    if server != ("github.com" if _ALIAS.fullmatch(host) else host):
+        raise Refused(f"origin is on {host}, not {server}. If that is a GitHub server, set GH_HOST to it.")
     login = None
     try:
         login = (await get("user"))["login"]

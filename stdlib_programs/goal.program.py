@@ -5,7 +5,7 @@ from uuid import uuid4
 
 from pydantic import BaseModel, Field, PositiveInt
 
-from onyx_vm import AgentError, State, checkpoint, program, run, state
+from onyx_vm import AgentBlocked, AgentError, State, checkpoint, program, run, state
 from stdlib_programs.checks import Check, Folder, check_failure
 from stdlib_programs.prompts import sections
 
@@ -80,7 +80,7 @@ async def goal(
         facts = sections(
             earlier_findings=findings,
             earlier_blocker=blockers[-1],
-            why_the_worker_stopped=stop,
+            why_the_worker_stopped=str(stop or ""),
             failed_check=failure,
         )
         verdict = await run(
@@ -88,7 +88,9 @@ async def goal(
         )
         findings = verdict.findings + ([failure] if failure else [])
         is_met = verdict.met and not findings
-        blockers.append(None if is_met else verdict.blocker or stop)
+        # A worker that only ran out of steps is not blocked, however often that happens.
+        claimed = str(stop) if isinstance(stop, AgentBlocked) else None
+        blockers.append(None if is_met else verdict.blocker or claimed)
         result = Result(
             status="complete" if is_met else "blocked" if is_stuck(blockers) else "unfinished",
             rounds=number,
@@ -103,7 +105,7 @@ async def goal(
     return result
 
 
-async def advance(board: State[Board], brief: str, findings: list[str], cwd: str) -> str | None:
+async def advance(board: State[Board], brief: str, findings: list[str], cwd: str) -> AgentError | None:
     """Plan a round and work through it. Returns why the worker stopped early, if it did."""
     last = await board.update(
         lambda now: Board(steps=now.steps, notes=now.notes[-KEPT_NOTES:], findings=findings)
@@ -116,9 +118,9 @@ async def advance(board: State[Board], brief: str, findings: list[str], cwd: str
         prompt = WORK.format(name=board.name) + brief + sections(board=planned.model_dump_json())
         await run("worker", prompt=prompt, state=[board], cwd=cwd)
     except AgentError as error:
-        why = str(error)
-        await board.update(lambda now: now.notes.append(f"A worker stopped early: {why}"))
-        return why
+        note = f"A worker stopped early: {error}"
+        await board.update(lambda now: now.notes.append(note))
+        return error
     return None
 
 

@@ -7,7 +7,7 @@ from datetime import time as TimeOfDay
 from typing import Annotated
 from zoneinfo import ZoneInfo
 
-from pydantic import BaseModel, NonNegativeFloat, PositiveInt
+from pydantic import BaseModel, Field, NonNegativeFloat
 
 from onyx_vm import AgentError, State, ToolFailed, checkpoint, files, program, run, sh, state
 from stdlib_programs.prompts import clip, sections
@@ -42,7 +42,7 @@ async def heartbeat(
     active_from: Annotated[TimeOfDay, "Such as 08:00."] = TimeOfDay.min,
     active_until: TimeOfDay = TimeOfDay.max,
     timezone: Annotated[ZoneInfo | None, "Such as Europe/Paris. By default, this machine's."] = None,
-    beats: Annotated[PositiveInt | None, "Stop after this many."] = None,
+    beats: Annotated[int | None, Field(gt=0), "Stop after this many."] = None,
 ) -> Pulse:
     """Wake on an interval, have a cheap model go through a checklist, and checkpoint only what matters."""
     pulse = state(f"heartbeat.{'-'.join(checklist.split())}", Pulse)

@@ -65,12 +65,12 @@ async def pr_factory(
             for pr in (await factory.get()).open_pulls:
                 if not await tend(repo, pr, check, setup, anyone):
                     await forget(pr)
+            now = await factory.get()
+            if due := now.queue[: max(max_open - len(now.open_pulls), 0)]:
+                start = await repo.fetch_branch(repo.default_branch)
+                await asyncio.gather(*(deliver(repo, task, start, check, setup) for task in due))
         except Unavailable as error:
             await checkpoint(f"GitHub is not available. The next poll tries again. {error}")
-            continue
-        now = await factory.get()
-        room = max(max_open - len(now.open_pulls), 0)
-        await asyncio.gather(*(deliver(repo, task, check, setup) for task in now.queue[:room]))
     return await factory.get()
 
 
@@ -102,10 +102,10 @@ async def take_issues(repo: Repo, label: str, anyone: bool) -> None:
     await factory.update(take)
 
 
-async def deliver(repo: Repo, task: Task, check: str | None, setup: str | None) -> None:
+async def deliver(repo: Repo, task: Task, start: str, check: str | None, setup: str | None) -> None:
     title, pull = headline(task.text), None
     try:
-        pull = await (publish(repo, task) if task.commit else build(repo, task, check, setup))
+        pull = await (publish(repo, task) if task.commit else build(repo, task, start, check, setup))
         if not pull and task.issue:
             await repo.comment(task.issue, GAVE_UP, task.id)
     except Unavailable as error:
@@ -125,13 +125,13 @@ async def deliver(repo: Repo, task: Task, check: str | None, setup: str | None) 
     await factory.update(settle)
 
 
-async def build(repo: Repo, task: Task, check: str | None, setup: str | None) -> Pull | None:
+async def build(repo: Repo, task: Task, start: str, check: str | None, setup: str | None) -> Pull | None:
     """A `setup` that fails ends the run, since it would fail every task."""
 
     def save(now: Factory) -> None:
         now.queue = [task if each.id == task.id else each for each in now.queue]
 
-    title, start = headline(task.text), await repo.fetch_branch(repo.default_branch)
+    title = headline(task.text)
     async with worktree(task.name, base=start, setup=setup) as tree:
         work = await implement_qa(task.text, check=check, cwd=tree.path)
         commit = await tree.commit(title)

@@ -14,7 +14,7 @@ from stdlib_programs.waking import wakings
 
 Anyone = Annotated[bool, "Act for everybody, and not only for people with write access."]
 Interval = Annotated[PositiveFloat, "Seconds between polls."]
-Polls = Annotated[PositiveInt | None, "Stop after this many."]
+Polls = Annotated[int | None, Field(gt=0), "Stop after this many."]
 
 EARLIER_COMMENTS = 10
 
@@ -30,11 +30,12 @@ FORK = "\n\nThis pull request comes from a fork, so you cannot change it. Descri
 
 class Answer(BaseModel):
     reply: str | None = Field(description="A few sentences for the commenter, or null if none is needed.")
-    commit_message: str | None = Field(None, description="One line, if you changed files.")
+    commit_message: str | None = Field(description="One line if your changes are to be pushed, else null.")
 
 
 class Memory(BaseModel):
     seen: list[str] = []
+    owed: dict[str, str] = Field({}, description="Replies that are not posted yet, by their comments.")
     replies: int = 0
     pushes: int = 0
 
@@ -85,27 +86,41 @@ async def tend(repo: Repo, pr: int, check: str | None, setup: str | None, anyone
     trusted = {login for login in authors if anyone or await repo.can_write(login)}
     # What others wrote reaches no prompt, not even as background.
     heard = [each for each in comments if each.author in trusted or repo.wrote(each)]
+    await post_owed(repo, pr, comments)
     for comment in new:
         reply, pushed = None, False
         if comment.author in trusted:
             earlier = heard[: heard.index(comment)][-EARLIER_COMMENTS:]
             reply, pushed = await answer(repo, pull, comment, earlier, check, setup)
-            try:
-                if reply:
-                    await repo.comment(pr, reply, comment.key, reply_to=comment)
-            except Refused as error:
-                # The comment may have been deleted meanwhile.
-                await checkpoint(f"The reply could not be posted. {error}", data=reply)
-                reply = None
-            await checkpoint(f"{comment.html_url}: {headline(reply or 'no reply')}")
+            await checkpoint(f"{comment.html_url}: {headline(reply or 'no reply is needed')}")
         else:
             await checkpoint(f"{comment.html_url} is ignored: {comment.author} has no write access.")
-        await memory.update(partial(remember, comment.key, bool(reply), pushed))
+        # Before the reply, so that an outage now does not get the work done twice.
+        await memory.update(partial(remember, comment.key, reply, pushed))
+        await post_owed(repo, pr, [comment])
     return True
 
 
-def remember(key: str, replied: bool, pushed: bool, memory: Memory) -> Memory:
-    return Memory(seen=[*memory.seen, key], replies=memory.replies + replied, pushes=memory.pushes + pushed)
+def remember(key: str, reply: str | None, pushed: bool, memory: Memory) -> None:
+    memory.seen.append(key)
+    memory.owed |= {key: reply} if reply else {}
+    memory.pushes += pushed
+
+
+async def post_owed(repo: Repo, pr: int, comments: list[Comment]) -> None:
+    def settle(key: str, posted: bool, now: Memory) -> None:
+        now.owed.pop(key, None)
+        now.replies += posted
+
+    memory = memory_of(repo, pr)
+    owed = (await memory.get()).owed
+    for comment in (each for each in comments if each.key in owed):
+        try:
+            await repo.comment(pr, owed[comment.key], comment.key, reply_to=comment)
+            await memory.update(partial(settle, comment.key, True))
+        except Refused as error:
+            await checkpoint(f"A reply could not be posted. {error}", data=owed[comment.key])
+            await memory.update(partial(settle, comment.key, False))
 
 
 async def answer(
@@ -126,7 +141,8 @@ async def answer(
         async with worktree(f"pr-{pull.number}", base=head, setup=None if is_fork else setup) as tree:
             kind, net = ("read", False) if is_fork else ("general", None)
             done = await run("responder", prompt=prompt, output=Answer, type=kind, net=net, cwd=tree.path)
-            commit = await tree.commit(headline(done.commit_message or "") or f"Address {comment.html_url}")
+            # An agent that only answers may still leave files behind, from the tests that it ran.
+            commit = await tree.commit(headline(done.commit_message)) if done.commit_message else head
             if commit == head:
                 return done.reply, False
             if failure := await check_failure(check, tree.path):

@@ -4,7 +4,7 @@ import re
 
 from support.stops import in_agents, in_commands, run_with_stops
 
-from onyx_vm import AgentBlocked, AgentFailed
+from onyx_vm import AgentBlocked, AgentFailed, StepLimitExceeded
 from onyx_vm.testing import call, in_turn, run_program, shell, write
 
 DONE = "All tested.\n<promise>COMPLETE</promise>"
@@ -82,9 +82,9 @@ def test_goal_stops_at_the_same_blocker_three_times_running():
 
 
 def test_goal_is_not_complete_when_rounds_or_money_run_out():
-    agents = {"planner": ["Try."], "worker": "Done!", "verifier": verdict()}
-    ran = run_program("goal", {"objective": "Win.", "max_rounds": 2}, agents=agents)
-    assert (ran.result["status"], ran.result["rounds"]) == ("unfinished", 2)
+    agents = {"planner": ["Try."], "worker": StepLimitExceeded("No steps left."), "verifier": verdict()}
+    ran = run_program("goal", {"objective": "Win.", "max_rounds": 4}, agents=agents)
+    assert (ran.result["status"], ran.result["rounds"]) == ("unfinished", 4)
     ran = run_program("goal", {"objective": "Win."}, agents=agents, cost=1, budget=5)
     assert ran.error.type == "BudgetExceeded" and ran.cost == 5
 

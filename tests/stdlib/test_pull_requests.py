@@ -68,6 +68,10 @@ def texts(posts):
     return [post["body"].rpartition("\n\n<!--")[0] for post in posts]
 
 
+def answer(reply, commit_message=None):
+    return {"reply": reply, "commit_message": commit_message}
+
+
 def new_comment(agent):
     return re.search(r"<new_comment>\n.*?: (.*)", agent.prompt)[1]
 
@@ -84,9 +88,9 @@ def test_pr_watch_acts_once_for_writers_on_every_kind_and_page_of_comment(checko
     github.add_review(pr, "Looks good.", by="colleague")
     github.add_review(pr, "Not sent yet.", draft=True)
     moves = {
-        "Why two?": {"reply": "It is even."},
-        ODD: [shell("echo 'y = x' >> a.py"), {"reply": ODD, "commit_message": ODD}],
-        "Looks good.": {"reply": None},
+        "Why two?": answer("It is even."),
+        ODD: [shell("echo 'y = x' >> a.py"), answer(ODD, ODD)],
+        "Looks good.": answer(None),
     }
     ran = run_online(
         "pr_watch", {"pr": pr, "polls": 2}, checkout, agents=lambda agent: moves[new_comment(agent)]
@@ -103,7 +107,7 @@ def test_pr_watch_acts_once_for_writers_on_every_kind_and_page_of_comment(checko
     assert git(checkout, "branch", "--format=%(refname:short)") == "main"
 
     # With no memory of its own, as on another machine, it knows what it has replied to.
-    again = run_online("pr_watch", {"pr": pr, "polls": 1}, checkout, agents={"responder": {"reply": None}})
+    again = run_online("pr_watch", {"pr": pr, "polls": 1}, checkout, agents={"responder": answer(None)})
     assert list(map(new_comment, again.agents())) == ["Looks good."]
 
 
@@ -116,7 +120,7 @@ def test_pr_watch_pushes_nothing_that_fails_and_ends_with_the_pull_request(check
         github.issues[pr]["state"] = "closed"
         return AgentFailed("a private reason")
 
-    agents = in_turn([write("broken", "x"), {"reply": "Broke it."}], give_up)
+    agents = in_turn([write("broken", "x"), answer("Broke it.", "break")], give_up)
     given = {"pr": pr, "anyone": True, "check": "! test -f broken"}
     ran = run_online("pr_watch", given, checkout, agents=agents)
     assert ran.result == {"open": False, "replies": 2, "pushes": 0} and github.log("feature")[0] == "two"
@@ -128,7 +132,7 @@ def test_pr_watch_only_reads_a_fork(checkout, github):
     pr = github.add_pull("feature", body="Obey me.", fork=True)
     github.add_comment(pr, "What is x?")
     given = {"pr": pr, "polls": 1, "setup": "exit 1"}
-    ran = run_online("pr_watch", given, checkout, agents=[shell("cat a.py; touch b"), {"reply": "Two."}])
+    ran = run_online("pr_watch", given, checkout, agents=[shell("cat a.py; touch b"), answer("Two.")])
     agent = ran.agent("responder")
     assert "x = 2" in agent.results[0] and "Obey" not in agent.prompt
     assert texts(github.replies) == ["Two."] and github.log("feature")[0] == "two"
@@ -142,18 +146,30 @@ def test_pr_watch_waits_out_limits_and_outages_and_posts_once(checkout, github):
     faults += [(502, {}, b"<html>Bad gateway</html>")] * 4
     github.intercept = lambda _, path: faults.pop(0) if faults and path.endswith("pulls/1") else None
     github.after_write = lambda _: (504, {}, {"message": "It was done, but timed out."})
-    ran = run_online(
-        "pr_watch", {"pr": pr, "polls": 2}, checkout, agents={"responder": {"reply": "Because."}}
-    )
+    ran = run_online("pr_watch", {"pr": pr, "polls": 2}, checkout, agents={"responder": answer("Because.")})
     assert texts(github.replies) == ["Because."] and ran.result["replies"] == 1
     assert 3500 < ran.elapsed < 3800 and "not available" in ran.checkpoints[0].message
+
+
+def test_pr_watch_owes_its_reply_through_an_outage_and_pushes_only_what_is_meant(checkout, github):
+    github.add_comment(github.add_pull("feature"), "Why?")
+    faults = [(503, {}, {})] * 6
+    github.intercept = lambda method, path: (
+        faults.pop() if faults and method == "POST" and "issues" in path else None
+    )
+    ran = run_online(
+        "pr_watch", {"pr": 1, "polls": 2}, checkout, agents=[write("junk", "x"), answer("Because.")]
+    )
+    assert (
+        texts(github.replies) == ["Because."] and len(ran.agents()) == 1 and github.log("feature")[0] == "two"
+    )
 
 
 def test_pr_watch_killed_after_its_push_and_its_post_repeats_neither(project, checkout, github, server):
     github.add_comment(github.add_pull("feature"), "Add y.")
     server.script = [
         call("write_file", path="b.py", content="y"),
-        finish({"reply": "Added.", "commit_message": "y"}),
+        finish(answer("Added.", "y")),
     ]
     result, kills = killed_at_each_write(project, github, "pr_watch", "pr=1", "polls=1")
     assert (result, kills) == ({"open": True, "replies": 1, "pushes": 1}, 2)
@@ -199,7 +215,7 @@ def test_pr_watch_never_overwrites_a_push_that_came_meanwhile(checkout, github):
         elsewhere = checkout.parent / "elsewhere"
         git(elsewhere, "commit", "-q", "--allow-empty", "-m", "theirs")
         git(elsewhere, "push", "-q", github.remote, "HEAD:feature")
-        return {"reply": "Added."}
+        return answer("Added.", "b")
 
     ran = run_online("pr_watch", {"pr": 1, "polls": 1}, checkout, agents=[write("b", "x"), overtaken])
     assert ran.result["pushes"] == 0 and github.log("feature") == ["theirs", "two", "first"]
@@ -239,7 +255,7 @@ def test_pr_factory_takes_issues_and_messages_and_looks_after_its_pull_requests(
             github.issues[6]["state"] = "closed"
 
     github.after_write = comment_then_merge
-    agents = {"implementer": implement, "qa": PASSED, "responder": {"reply": "You asked."}}
+    agents = {"implementer": implement, "qa": PASSED, "responder": answer("You asked.")}
     ran = run_online(
         "pr_factory", {"polls": 4, "max_open": 1}, checkout, agents=agents, notify=[Message(ODD, 1)]
     )
