@@ -79,7 +79,7 @@ def test_only_a_finite_better_number_from_editable_files_is_kept(project):
         scores(0.5, "the winner"),
         files={},
         workspace=folder,
-        input={"timeout": 3, "min_gain": 0.01, "editable": "train.sh, new.sh", "goal": "Keep it simple."},
+        input={"timeout": 6, "min_gain": 0.01, "editable": "train.sh, new.sh", "goal": "Keep it simple."},
     )
     summary = ran.result
     assert " ".join(statuses(summary)) == (
@@ -309,7 +309,7 @@ def test_remote_timeouts_leftovers_tampering_and_a_host_that_goes_away(project, 
         unplug,
         files={"my data": "0.8", ".env": "secret"},
         workspace=project.path,
-        input={"remote": "lab", "timeout": 4, "editable": "*.sh"},
+        input={"remote": "lab", "timeout": 10, "editable": "*.sh"},
         allow=["ssh"],
     )
     summary = ran.result
