@@ -21,6 +21,8 @@ Stop = Literal["end", "length", "refusal"]
 _OPTIONAL_FIELDS = ("prompt_cache_key", "stream_options", "cache_control")
 _SCHEMA_WORDS = ("schema", "response_format", "text.format", "output_config", "output format", "grammar")
 
+_decode_reply = msgspec.json.Decoder(Assistant).decode
+
 
 class Reader(ABC):
     """Builds one reply."""
@@ -43,7 +45,7 @@ class Reader(ABC):
 
     def reply(self, model: str) -> Assistant:
         parts: list[Part] = []
-        ids = {""}
+        ids = {"", None}
         for part in self.parts():
             if isinstance(part, ToolCall):
                 call_id = f"call_{os.urandom(12).hex()}" if part.id in ids else part.id
@@ -55,7 +57,11 @@ class Reader(ABC):
                 # The vendor's own thinking block holds the same text, and must not be edited.
                 part = replace(part, text=text, opaque=part.opaque if isinstance(part, Text) else None)
             parts.append(part)
-        return Assistant(tuple(parts), model, self.stop, self.usage)
+        # A field of the wrong type must fail here, and not when the stored reply is read back.
+        reply = _decode_reply(msgspec.json.encode(Assistant(tuple(parts), model, self.stop, self.usage)))
+        if reply.usage and min(msgspec.structs.astuple(reply.usage)) < 0:
+            return replace(reply, usage=None)
+        return reply
 
 
 class Dialect(ABC):

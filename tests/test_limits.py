@@ -1,0 +1,66 @@
+"""Input far past a limit of docs/limits.md, given to a process that has little memory and little time."""
+
+import resource
+
+import pytest
+
+MEMORY_BYTES, CPU_SECONDS = 1_000_000_000, 30
+HUGE = 4 * MEMORY_BYTES
+SKILL = ".claude/skills/big/SKILL.md"
+DEEP = "[" * 100_000 + "]" * 100_000
+
+
+def capped():
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
+
+
+def does(line):
+    return {"main.program.py": f"\n@program\nasync def main():\n    {line}"}
+
+
+RUN = "run main"
+CHAIN = {f"m{number}.py": f"\nimport m{number + 1}" for number in range(60)}
+CASES = {
+    "config": ({"HOME/config.toml": HUGE}, "runs", "limit of 1,000,000 bytes"),
+    "nested config": ({"HOME/config.toml": f"a = {DEEP}"}, "runs", "config.toml"),
+    "program": ({"main.program.py": HUGE}, RUN, "limit of 2,000,000 bytes"),
+    "checked program": ({"main.program.py": HUGE}, "check", "limit of 2,000,000 bytes"),
+    "imports": (CHAIN | does("import m0"), RUN, "more than 50 deep"),
+    "calls": (does("await main()"), RUN, "more than 200 deep"),
+    "input": ({"big": HUGE} | does("pass"), "run main --input @big", "limit of 100,000,000"),
+    "nested input": ({"big": f'{{"a": {DEEP}}}'} | does("pass"), "run main --input @big", "JSON object"),
+    "state": (does("await state('name', str, '').set('x' * 33_000_000)"), RUN, "limit of 32,000,000"),
+    "file": ({"big": HUGE} | does("await files.read('big')"), RUN, "limit of 50,000,000"),
+    "written file": (does("await files.write('big', 'x' * 51_000_000)"), RUN, "limit of 50,000,000"),
+    "image": ({"big": HUGE} | does("await run(prompt='?', images=['big'])"), RUN, "limit of 3,750,000"),
+    "output": (does("await sh('yes')"), RUN, "limit of 16,000,000"),
+    "argument": (does("await sh(['echo', 'x' * 200_000])"), RUN, "130,000"),
+    "agent file": ({".onyx/agents/a.md": HUGE} | does("await run(prompt='?', type='a')"), RUN, "1,000,000"),
+    "skill": ({SKILL: HUGE}, "skills list", "500,000"),
+    "front matter": ({SKILL: f"---\na: {'x' * 70_000}\n---\n"}, "skills list", "limit of 64,000"),
+    "pack": ({SKILL: "---\ndescription: d\n---\n", f"{SKILL}.bin": HUGE}, "skills add .claude", "20,000,000"),
+    "knowledge": ({"notes/big.md": HUGE}, "kb add notes", "limit of 10,000,000"),
+    "memory": ({}, f"memory add {'word' * 2000}", "4,000"),
+    "chat message": ({"stdin": HUGE}, "chat -p -", "1,000,000"),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_is_refused_with_its_limit(project, server, home, case):
+    files, command, message = CASES[case]
+    for name, content in ({"stdin": ""} | files).items():
+        path = project.path / name.replace("HOME", str(home))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if content == HUGE:
+            with path.open("wb") as sparse:
+                sparse.write(b"text\n" * 2000)
+                sparse.truncate(HUGE)
+        elif name.endswith(".py"):
+            project.write(name, content)
+        else:
+            path.write_text(content)
+    with (project.path / "stdin").open() as stdin:
+        done = project.onyx(*command.split(), stdin=stdin, preexec_fn=capped)
+    assert message in done.out + done.err and done.code >= 0
+    assert "most recent call last" not in done.err and server.count == 0
