@@ -26,8 +26,12 @@ class News:
         return self.style in ("red", "yellow")
 
 
-def short_name(step: str) -> str:
+def _short_name(step: str) -> str:
     return step.split("/", _DEPTH)[-1]
+
+
+def owner_name(step: str) -> str:
+    return _short_name(step).rpartition("/")[0] or "A cell"
 
 
 def _root(step: str) -> str:
@@ -75,7 +79,7 @@ class Background:
                 self.running.add(root)
             if any(not (is_work and _leaves_work_behind(code)) for code in self.cells.values()):
                 self._awaited.add(root)
-        who = short_name(row.step).rpartition("/")[0] or "A cell"
+        who = owner_name(row.step)
         try:
             if row.kind == Checkpoint.kind:
                 point = row.read(Checkpoint)
@@ -100,7 +104,7 @@ class Background:
             return None
         self.running.remove(row.step)
         ending = row.read(protocol.ProgramEnd)
-        name, error = short_name(row.step), ending.error
+        name, error = _short_name(row.step), ending.error
         if row.step in self._awaited or (error and error.type == "Cancelled"):
             return None
         if error:
@@ -110,7 +114,7 @@ class Background:
         return News(f"✓ {name} ended{value}", "green")
 
     def _lost(self) -> News | None:
-        names = ", ".join(sorted(map(short_name, self.running - self._awaited)))
+        names = ", ".join(sorted(map(_short_name, self.running - self._awaited)))
         self.running.clear()
         self.questions.clear()
         return (
@@ -121,4 +125,6 @@ class Background:
 def _form(ask: Ask) -> object:
     if ask.schema.get("type") == "boolean":
         return "[yes/no]"
+    if ask.schema.keys() == {"type"}:
+        return f"[{ask.schema['type']}]"
     return ask.schema.get("enum") or ask.schema

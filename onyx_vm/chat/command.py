@@ -2,11 +2,15 @@
 
 import argparse
 import asyncio
+import codecs
+import concurrent.futures
 import contextlib
+import io
+import os
 import shlex
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from harness.errors import HarnessError
@@ -17,11 +21,13 @@ from onyx_vm.cli.output import say
 from onyx_vm.cli.run import positive
 from onyx_vm.records import RESUMABLE, Outcome
 from onyx_vm.service import Onyx
+from onyx_vm.signals import MAX_TEXT
 from onyx_vm.trace.words import dollars
 
 S = TypeVar("S", bound=Session)
 Lines = asyncio.Queue[str | None]
 """None ends the input."""
+LINES_AHEAD = 100_000
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -45,14 +51,24 @@ def has_terminal() -> bool:
 
 
 def piped_lines() -> Lines:
-    lines: Lines = asyncio.Queue()
+    """Lines written together arrive together, so an empty queue means that the writer has paused."""
+    lines = Lines(LINES_AHEAD)
     loop = asyncio.get_running_loop()
 
+    async def add(batch: Sequence[str | None]) -> None:
+        for line in batch:
+            await lines.put(line)
+
     def read() -> None:
-        with open(0, encoding="utf-8-sig", errors="replace", closefd=False) as pipe:
-            for line in pipe:
-                loop.call_soon_threadsafe(lines.put_nowait, line.removesuffix("\n"))
-        loop.call_soon_threadsafe(lines.put_nowait, None)
+        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")("replace"), True)
+        unfinished = ""
+        with contextlib.suppress(RuntimeError, concurrent.futures.CancelledError):  # The session has ended.
+            while data := os.read(0, 1 << 16):
+                *whole, unfinished = (unfinished + decoder.decode(data)).split("\n")
+                unfinished = unfinished[: MAX_TEXT + 1]  # Enough to be refused as too long.
+                asyncio.run_coroutine_threadsafe(add(whole), loop).result()
+            last = unfinished + decoder.decode(b"", final=True)
+            asyncio.run_coroutine_threadsafe(add([last.removesuffix("\n"), None]), loop).result()
 
     # Not of the loop's pool, which would wait at exit for a read that never returns.
     threading.Thread(target=read, daemon=True).start()

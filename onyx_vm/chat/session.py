@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from harness.confinement.policy import Permissions
 from harness.errors import HarnessError
 from onyx_vm.chat import is_session
-from onyx_vm.chat.background import Background, News, short_name
+from onyx_vm.chat.background import Background, News, owner_name
 from onyx_vm.chat.display import Display
 from onyx_vm.cli.run import read_words
 from onyx_vm.host import control
@@ -50,6 +50,7 @@ class Session(ABC):
 
     def __init__(self, onyx: Onyx, display: Display) -> None:
         self.onyx, self.display = onyx, display
+        display.on_closed = self.interrupt
         self.tree = Tree()
         self.background = Background()
         self.around = Surroundings([self._observe], self._recall)
@@ -182,7 +183,7 @@ class Session(ABC):
         self.is_live = True
         self.recalled()
         for step, ask in self.background.questions.items():
-            self.display.note(f"? {short_name(step)} still asks: {ask.question}", "yellow")
+            self.display.note(f"? {owner_name(step)} still asks: {ask.question}", "yellow")
 
     def recalled(self) -> None:
         self.display.note(f"Continuing {self.name} {self.tree.run}.")

@@ -118,3 +118,16 @@ def test_a_script_is_cut_exactly_between_its_statements(pieces):
         return [ast.dump(ast.parse(each)) async for each in statements(lines)]
 
     assert asyncio.run(cut()) == [ast.dump(ast.parse(piece)) for piece, _ in pieces]
+
+
+def test_a_question_suspends_a_pipe_and_a_reader_that_leaves_ends_it(project):
+    process = project.start("repl", stdin=subprocess.PIPE)
+    assert "asks: n? [integer]" in process.communicate("x = await ask('n?', int)")[1]
+    assert process.returncode == 3 and project.onyx("answer", "last", "4").code == 0
+    assert "onyx repl --continue" in project.onyx("resume", "last").err
+    with subprocess.Popen(["yes", "x * 2"], stdout=subprocess.PIPE) as endless:
+        process = project.start("repl", "--continue", stdin=endless.stdout)
+        assert process.stdout.readline() == "8\n"
+        process.stdout.close()
+        assert process.wait(60) == 130 and "Traceback" not in process.stderr.read()
+        endless.kill()
