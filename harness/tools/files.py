@@ -3,6 +3,7 @@
 import codecs
 import fnmatch
 import itertools
+import math
 import os
 import re
 from pathlib import PurePosixPath
@@ -21,6 +22,7 @@ PAGE_BYTES = 50_000
 MAX_SKIPPED_BYTES = 2_000_000_000
 MAX_IMAGE_BYTES = 3_750_000  # 5 MB in base64, the lowest limit among the vendors.
 MAX_FOUND = 1_000_000
+MAX_ALTERNATIVES = 100
 
 _HEAD_BYTES = 8192
 _IMAGE_SIGNATURES = {
@@ -111,6 +113,19 @@ def find(workspace: Workspace, pattern: str) -> list[str]:
 
     As in a shell, .gitignore plays no part, and a wildcard does not match a leading dot.
     """
+    return sorted({path for each in _alternatives(pattern) for path in _matches(workspace, each)})
+
+
+def _alternatives(pattern: str) -> list[str]:
+    """`*.{a,b}` is `*.a` and `*.b`."""
+    pieces = re.split(r"\{([^{},]*,[^{}]*)\}", pattern)
+    choices = [piece.split(",") if index % 2 else [piece] for index, piece in enumerate(pieces)]
+    if math.prod(map(len, choices)) > MAX_ALTERNATIVES:
+        raise ToolError(f"Cannot match a pattern whose braces make over {MAX_ALTERNATIVES} alternatives.")
+    return ["".join(chosen) for chosen in itertools.product(*choices)]
+
+
+def _matches(workspace: Workspace, pattern: str) -> list[str]:
     folder, rest = split_pattern(pattern)
     parts = PurePosixPath(rest + "/*" if rest.endswith("**") else rest).parts
     if ".." in parts:
@@ -131,7 +146,7 @@ def find(workspace: Workspace, pattern: str) -> list[str]:
                 found.append(str(folder / relative))
             if len(found) > MAX_FOUND:
                 raise ValueError(f"over {MAX_FOUND:,} files match")
-    return sorted(found)
+    return found
 
 
 def split_pattern(pattern: str) -> tuple[str, str]:

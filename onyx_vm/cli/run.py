@@ -91,7 +91,8 @@ def _input(given: str) -> dict[str, Any]:
             raise ValueError(f"it is over the limit of {MAX_INPUT_BYTES:,} characters")
         return msgspec.json.decode(text, type=dict[str, Any])
     except (OSError, ValueError, RecursionError) as error:
-        raise HarnessError(f"--input {given[:60]} must be one JSON object, in UTF-8: {error}.") from None
+        shown = given if given.startswith("@") else given[:60]
+        raise HarnessError(f"--input {shown} must be one JSON object, in UTF-8: {error}.") from None
 
 
 def positive(text: str) -> int:

@@ -31,6 +31,7 @@ INSTEAD_OF_IMPORT = {
 
 INSTEAD_OF_BUILTIN = {
     "open": FILES,
+    "__file__": "Paths are relative to the workspace, which is the folder that the run was started in.",
     "input": "Use `await ask(question)`.",
     **dict.fromkeys(("eval", "exec", "compile"), _CODE),
     **dict.fromkeys(("exit", "quit"), "End the program with `return` or `raise`."),
@@ -42,12 +43,12 @@ INSTEAD_OF_BUILTIN = {
 SPECIAL_NAMES = frozenset(
     f"__{name}__"
     for name in """
-    abs add aenter aexit aiter all and anext annotations await bool call cause class class_getitem contains
-    context copy deepcopy delitem dict divmod doc enter eq exit float floordiv format future ge getattr
-    getitem gt hash iadd iand imul index init init_subclass int invert ior isub iter le len lshift lt
-    match_args matmul members missing mod module mul name ne neg new next notes or pos post_init pow
-    qualname radd rand repr reversed rmul ror round rshift rsub rtruediv set_name setattr setitem slots str
-    sub truediv version xor
+    abs add aenter aexit aiter all and anext annotations args await bool call cause class class_getitem
+    contains context copy dataclass_fields deepcopy delitem dict divmod doc enter eq exit float floordiv
+    format future ge getattr getitem gt hash iadd iand imul index init init_subclass int invert ior isub
+    iter le len lshift lt match_args matmul members missing mod module mul name ne neg new next notes or
+    origin pos post_init pow qualname radd rand repr reversed rmul ror round rshift rsub rtruediv set_name
+    setattr setitem slots str sub traceback truediv version xor
     """.split()  # noqa: SIM905
 )
 

@@ -64,9 +64,10 @@ class _Policy(RestrictingNodeTransformer):
         return node
 
     def visit_Name(self, node: ast.Name) -> Any:
-        self.check_name(node, node.id)
         if node.id in INSTEAD_OF_BUILTIN and node.id not in self.bound:
             self.error(node, f"`{node.id}` is not available in a program. {INSTEAD_OF_BUILTIN[node.id]}")
+        else:
+            self.check_name(node, node.id)
         return node
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:

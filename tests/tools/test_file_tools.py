@@ -235,3 +235,11 @@ def test_find_matches_as_a_shell_does(workspace, root, pattern, found):
     write(root, dict.fromkeys(["a.py", "src/deep/b.py", "out/c.py", ".venv/d.py", ".gitignore"], "out/"))
     (root / "src/deep/loop").symlink_to(root)
     assert files.find(workspace, pattern) == found
+
+
+def test_find_expands_braces(workspace, root):
+    write(root, dict.fromkeys(["a.ts", "src/b.tsx", "src/c.py", "{{name}}/d.py"], ""))
+    assert files.find(workspace, "{,src/}*.{ts,tsx,t*}") == ["a.ts", "src/b.tsx"]
+    assert files.find(workspace, "{{name}}/*") == ["{{name}}/d.py"]
+    with pytest.raises(ToolError, match="over 100 alternatives"):
+        files.find(workspace, "{a,b}" * 50)

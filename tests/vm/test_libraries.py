@@ -26,6 +26,7 @@ READERS = """
         assert ast.unparse(ast.parse("x=( 1 )")) == "x = 1" and inspect.cleandoc(" a\\n  b") == "a\\nb"
         assert ET.fromstring('<a><b c="d"/></a>')[0].get("c") == "d" and struct.pack(">H", 1) == b"\\0\\1"
         assert yaml.safe_load(yaml.safe_dump({"a": [1]})) == {"a": [1]} and Size(1).bytes == 1
+        assert list(Size.__dataclass_fields__) == ["bytes"]
         assert os.path.join("a", path.splitext("b.c")[0]) == "a/b" and HTTPStatus(404).phrase == "Not Found"
         assert parsedate_to_datetime("Sat, 2 Jan 2021 10:00:00 +0100").hour == 10
         assert ipaddress.ip_address("10.0.0.1").is_private and SimpleNamespace(a=1).a == 1
@@ -102,3 +103,4 @@ def test_the_parts_that_are_left_out_say_what_to_use(project):
     first, second, third = (problem.message for problem in check([], project.path))
     assert "files.exists" in first and "`os.listdir` is not available" in second and "`raise`" in third
     assert "`os.path.exists` is not available" in project.onyx("run", "main").err
+    assert "relative to the workspace" in project.run("\nHERE = __file__").error["message"]
