@@ -90,7 +90,7 @@ def test_editing_history_completion_and_agents_that_go_on(project, server):
     assert project.record().status == "cancelled"
     with Terminal(project.path, "repl") as terminal:
         terminal.wait(">>>")
-        terminal.wait(lambda: terminal.press(UP) or "treble" in terminal.lines[-1])
+        terminal.wait(lambda: terminal.press(UP) or ">>> def treble(n):" in terminal.lines)
         terminal.press(CTRL_C + CTRL_D)
         assert terminal.exit_status() == 0
 
