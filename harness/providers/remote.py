@@ -132,7 +132,7 @@ class RemoteProvider(Provider):
                 if failure.kind != "bad_request" or fields == refused:
                     raise self._explain(failure) from None
 
-    async def _send(self, url: httpx.URL, body: bytes | None = None) -> httpx.Response:
+    async def _send(self, url: httpx.URL, body: bytes = b"") -> httpx.Response:
         key = await self._server.key.current()
         try:
             return await self._send_as(key, url, body)
@@ -144,9 +144,12 @@ class RemoteProvider(Provider):
     def _headers(self, key: str | None) -> dict[str, str]:
         return {"content-type": "application/json", "user-agent": "onyx", **self._dialect.headers(key)}
 
-    async def _send_as(self, key: str | None, url: httpx.URL, body: bytes | None) -> httpx.Response:
+    async def _send_as(self, key: str | None, url: httpx.URL, body: bytes) -> httpx.Response:
         method, extensions = "POST" if body else "GET", {"timeout": self._timeout}
-        request = httpx.Request(method, url, headers=self._headers(key), content=body, extensions=extensions)
+        # Given `content`, httpx would work out these two in a copy of all the headers.
+        framing = {"host": url.netloc.decode()} | ({"content-length": str(len(body))} if body else {})
+        headers, stream = framing | self._headers(key), httpx.ByteStream(body)
+        request = httpx.Request(method, url, headers=headers, stream=stream, extensions=extensions)
         if url.userinfo:
             request = next(httpx.BasicAuth(url.username, url.password).auth_flow(request))
         try:

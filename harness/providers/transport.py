@@ -149,7 +149,7 @@ class _Connection(asyncio.Protocol):
         if b"\n" in (joined := b"".join(lines)) or b"\r" in joined:
             raise httpx.LocalProtocolError("a header holds a line break")
         self._body = body = _Body(self, patience)
-        self.transport.write(b"".join((b"\r\n".join(lines), b"\r\n\r\n", request.content)))
+        self.transport.write(b"".join((b"\r\n".join(lines), b"\r\n\r\n", request.read())))
         while not body.status:
             await body.more()
         return httpx.Response(body.status, headers=body.headers, stream=body)

@@ -38,7 +38,7 @@ class Calls:
         pending = self.send(owner, name, call)
         try:
             with self._run.waiting_for_others(owner):
-                reply, after = await asyncio.shield(pending)
+                reply, after = await (asyncio.shield(pending) if interrupt else pending)
         except asyncio.CancelledError:
             if interrupt and not self._run.stopping and not pending.done():
                 self._run.post(name, owner.source, Interrupt())
