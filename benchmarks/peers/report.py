@@ -24,12 +24,13 @@ Onyx is the `onyx run` command, with its sandbox, journal, fsync and budget on, 
 up. Every agent streams, and its one tool is a function that returns 1 KB; for Onyx that is a function of the
 program, so each call crosses into the guest. The peers use Chat Completions on the OpenAI client's aiohttp
 transport, except at process start and under "default settings"; a lone Agno agent uses its blocking API,
-which is cheaper still. The floors have no validation or retries: a bare httpx loop, and a bare SQLite commit.
+which is cheaper still. The floors have no validation or retries: an aiohttp loop, and a SQLite commit.
 
 What is on disk when a step or a round returns:
 
-- **Onyx, a step:** it is committed to SQLite, so it survives `kill -9`. One fsync covers all the steps
-  before the next model request, command or result.
+- **Onyx, a step:** a state update is committed to SQLite, so it survives `kill -9`. A checkpoint is committed
+  as the program goes on, before the host takes its next request. Neither waits for an fsync: one covers them
+  all, before the next model request, command or result.
 - **DBOS, and a LangGraph graph with `durability="sync"`, a step:** it is committed to SQLite in WAL mode,
   with an fsync. With their fsync off they promise what Onyx does for a step. The graph's parallel nodes
   are sure to be on disk only once all have returned.

@@ -35,7 +35,7 @@ ON_EACH_API = (
 AGNO = System("Agno", "with_agno.py")
 AGNO_BLOCKING = System("Agno", "with_agno.py", ("blocking",))
 STORING = (System("OpenAI Agents", "with_openai_agents.py"), System("LangGraph", "with_langgraph.py"))
-OTHERS = (*STORING, System("pydantic-ai", "with_pydantic_ai.py"), System("httpx", "floor.py"))
+OTHERS = (*STORING, System("pydantic-ai", "with_pydantic_ai.py"), System("aiohttp", "floor.py"))
 
 ONYX_STEPS = (System("Onyx, state update", PROGRAM), System("Onyx, checkpoint", PROGRAM, ("checkpoint",)))
 STEPS = (
