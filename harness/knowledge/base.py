@@ -111,6 +111,10 @@ class KnowledgeBase:
         found: set[Path] = set()
         # An ignored file that was added by name stays when its folder is added.
         for target in {*targets, *(source for source in known if _within(source, targets))}:
+            # Sources are stored as real paths. A command may since have led one to what it cannot read.
+            if os.path.realpath(target) != str(target):
+                report.skipped.append(f"{self._name(target)}: has become a link")
+                continue
             listed, problems = await asyncio.to_thread(files.listed, target)
             found.update(listed)
             report.skipped += problems

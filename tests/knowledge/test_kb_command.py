@@ -164,3 +164,17 @@ def test_two_adds_at_once_index_each_document_once(project):
     both = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
     assert sum(json.loads(process.communicate()[0])["added"] for process in both) == 200
     assert len(data("search", "note", "--top", "500")) == 200
+
+
+def test_a_source_that_has_become_a_link_is_not_followed(project, tmp_path):
+    write({"docs/a.md": "apple", "notes.md": "banana", "../private/diary.md": "hunter2"})
+    kb("add", "docs", "notes.md")
+    os.rename("docs", "old")
+    os.remove("notes.md")
+    os.symlink(tmp_path / "private", "docs")
+    os.symlink(tmp_path / "private/diary.md", "notes.md")
+    for words in ([], ["."]):
+        assert {"docs: has become a link", "notes.md: has become a link"} <= set(
+            data("add", *words)["skipped"]
+        )
+        assert paths("search", "hunter2") == []
