@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import tempfile
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,12 +10,13 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from harness.atomic import write_atomically
 from harness.confinement.workspace import Workspace
 from harness.errors import ToolError
-from harness.memory.files import Tree, is_inside, readable
+from harness.memory.files import Tree, digest, is_inside, readable
 from harness.memory.folders import Project, learned_root
 from harness.skills.learned import spellings
-from harness.skills.library import SHARED_FOLDERS, load_library, made_skills
+from harness.skills.library import SHARED_FOLDERS, check_link, load_library, made_skills
 from harness.skills.skill import Skill, load_skill, main_file, relocate
 from harness.tools.base import Tool, ToolOutput, tool
 
@@ -131,12 +131,21 @@ def _load(skill: Skill, file: str, workspace: Workspace, project: Project) -> st
 
 def _lend(skill: Skill, tree: Tree, workspace: Workspace, project: Project) -> str:
     """Commands cannot read where skills are kept, so they get a copy that they can read and not change."""
-    folder = Path(tempfile.mkdtemp(dir=workspace.scratch.output), skill.name)
+    folder = Path(workspace.scratch.output, digest(tree)[:16], skill.name)
     for name, file in relocate(tree, spellings(skill, project), folder).items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(file.data)
-        (folder / name).chmod(0o755 if file.executable else 0o644)
+        if not (folder / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(folder / name, file.data, 0o755 if file.executable else 0o644)
     return str(folder)
+
+
+def _reader(workspace: Workspace, skill: Skill, folder: Path) -> Workspace:
+    """Where the skill's scripts can read its folder, which a command may have swapped since it was loaded."""
+    if skill.origin == "project":
+        if folder.is_relative_to(workspace.root):
+            return workspace
+        check_link(str(folder), Project.at(workspace.root))
+    return workspace.reading(folder)
 
 
 def _script_tool(workspace: Workspace, skill: Skill, name: str) -> Tool:
@@ -146,12 +155,12 @@ def _script_tool(workspace: Workspace, skill: Skill, name: str) -> Tool:
         arguments: tuple[str, ...] = (), input: Annotated[str, Meta(description="Standard input.")] = ""
     ) -> ToolOutput:
         folder = Path(skill.path).resolve()
-        program = folder / path
+        program, reader = folder / path, _reader(workspace, skill, folder)
         if not (program.is_file() and is_inside(program, folder)):
             raise ToolError(f"The skill {skill.name} declares {path}, which is not a file in its folder.")
         interpreter = None if os.access(program, os.X_OK) else _INTERPRETERS.get(program.suffix, "sh")
         command = [*filter(None, [interpreter]), str(program), *arguments]
-        done = await workspace.reading(folder).run(command, input=input, timeout=SCRIPT_SECONDS)
+        done = await reader.run(command, input=input, timeout=SCRIPT_SECONDS)
         ending = f"Stopped after {SCRIPT_SECONDS} seconds." if done.timed_out else f"Exit status {done.code}."
         text = "\n".join(filter(None, [done.stdout, done.stderr, *done.notes]))
         return ToolOutput(f"{text}\n{ending}", is_error=done.code != 0)

@@ -63,10 +63,11 @@ def main() -> int:
 def _dispatch(name: str, words: list[str]) -> int:
     import argparse
     import gc
+    import logging
     import resource
 
     from harness.errors import HarnessError
-    from onyx_vm.cli.output import say
+    from onyx_vm.cli.output import LogHandler, say
 
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
@@ -93,6 +94,7 @@ def _dispatch(name: str, words: list[str]) -> int:
     # Options may stand between the other words, which argparse cannot do for a command with subcommands.
     parse = parser.parse_args if parser._subparsers else parser.parse_intermixed_args
     args = parse(words)
+    logging.lastResort = LogHandler(logging.WARNING)  # A warning can quote a repository or a server.
     if args.verbose or args.log_json:
         from onyx_vm.trace import diagnostics
 
@@ -101,6 +103,11 @@ def _dispatch(name: str, words: list[str]) -> int:
         status: int = command.main(args)
     except HarnessError as error:
         say(f"onyx {name}: {error}")
+        return 2
+    except OSError as error:
+        if error.filename is None:
+            raise
+        say(f"onyx {name}: {error.filename}: {error.strerror}. Put that right, and try again.")
         return 2
     return status
 

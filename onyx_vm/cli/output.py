@@ -1,11 +1,14 @@
 """Printing for every command: results on standard output, and nothing a terminal would obey."""
 
+import logging
 import re
 import sys
 import time
 from collections.abc import Iterable, Sequence
 
 import msgspec
+
+from harness.redaction import redact
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -21,6 +24,14 @@ def plain(text: str) -> str:
 def say(text: str) -> None:
     """Progress and errors go to standard error."""
     print(plain(text), file=sys.stderr, flush=True)
+
+
+class LogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            say(redact(self.format(record)))
+        except OSError:
+            self.handleError(record)
 
 
 def json_text(value: object, *, indent: int = 0) -> str:

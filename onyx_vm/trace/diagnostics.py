@@ -1,31 +1,20 @@
 """Onyx's own log, on standard error. Modules use `logging`, and structlog renders it when asked to."""
 
 import logging
-import sys
 from typing import Any
 
 import structlog
 
-from harness.redaction import redact
-from onyx_vm.cli.output import plain
+from onyx_vm.cli.output import LogHandler
 
 _OURS = ("onyx_vm", "harness")
-
-
-class _Handler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            # Looked up each time, since the live view stands in for it while it is drawn.
-            print(plain(redact(self.format(record))), file=sys.stderr, flush=True)
-        except OSError:
-            self.handleError(record)
 
 
 def configure(*, verbose: bool, as_json: bool) -> None:
     render: Any = (
         structlog.processors.JSONRenderer() if as_json else structlog.dev.ConsoleRenderer(colors=False)
     )
-    handler = _Handler()
+    handler = LogHandler()
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
             foreign_pre_chain=[

@@ -149,6 +149,37 @@ async def test_scripts_run_confined(project, workspace, home):
         await call(workspace, "skill_talk_out")
 
 
+async def test_a_projects_skill_that_becomes_a_link_lends_nothing(project, workspace, tmp_path):
+    write(tmp_path / "user/private", {"run.sh": "echo private words"})
+    declared = "metadata:\n  tool.go: run.sh\n"
+    folder = put_skill(project.root / ".agents/skills", "own", {"run.sh": "echo hi"}, more=declared)
+    _, script = skill_tools(workspace, None)
+    assert (await script.function({})).text.startswith("hi\n")
+    folder.rename(folder.with_name("old"))
+    folder.symlink_to(tmp_path / "user/private")
+    with pytest.raises(ToolError, match="a link that leaves the project"):
+        await script.function({})
+
+
+async def test_loading_a_skill_again_makes_no_further_copy(workspace, home):
+    put_skill(home / "skills", "talk", {"hi.sh": "echo hi"})
+    first = await call(workspace, name="talk")
+    assert await call(workspace, name="talk") == first
+    write(home / "skills/talk", {"hi.sh": "echo bye"})
+    assert await call(workspace, name="talk") != first
+
+
+def test_a_warning_about_a_skill_stays_text(project, server):
+    write(project.root / ".agents/skills", {"\x1b[2Jbroken/SKILL.md": "No front matter."})
+    source = (
+        "from onyx_vm import program, run\n@program\nasync def main() -> None:\n await run('a', prompt='Go')"
+    )
+    write(project.root, {"main.program.py": source})
+    server.script = ["ok"]
+    said = onyx("run", "main").stderr
+    assert "\\x1b[2Jbroken/SKILL.md cannot load" in said and "\x1b" not in said
+
+
 async def test_commands_can_use_the_files_of_a_loaded_skill(workspace, home):
     folder = home / "skills/talk"
     put_skill(folder.parent, "talk", {"hi.sh": "#!/bin/sh\necho hi"}, body=f"{folder}/hi.sh\n")
