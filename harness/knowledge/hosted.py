@@ -98,7 +98,7 @@ class HostedEmbedder:
 
 
 async def _request(model: Model, endpoint: Endpoint, texts: Sequence[str]) -> _Answer:
-    from harness.tools.http import Rejected, bounded, client, read_body
+    from harness.tools.http import Rejected, bounded, exchange, read_body
 
     what = f"The embedder {model.name}"
     headers = {"Authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}
@@ -106,8 +106,7 @@ async def _request(model: Model, endpoint: Endpoint, texts: Sequence[str]) -> _A
     try:
         async with (
             bounded(what, TIMEOUT_SECONDS),
-            client(use_proxy=True) as http,
-            http.stream("POST", url, headers=headers, json=request) as response,
+            exchange(url, method="POST", headers=headers, json=request) as response,
         ):
             body = await read_body(response, MAX_ANSWER_BYTES)
     except ToolError as error:

@@ -12,6 +12,7 @@ import httpx
 import msgspec
 
 from harness.errors import ToolError
+from harness.providers.vendors import is_loopback
 
 CONNECT_SECONDS = 10
 
@@ -42,6 +43,14 @@ def client(*, use_proxy: bool) -> httpx.AsyncClient:
     return httpx.AsyncClient(headers=headers, timeout=timeout, verify=_certificates(), trust_env=use_proxy)
 
 
+@contextlib.asynccontextmanager
+async def exchange(url: str, **request: Any) -> AsyncIterator[httpx.Response]:
+    """With a service that the user's configuration names. As for a model, loopback needs no proxy."""
+    use_proxy = not is_loopback(httpx.URL(url).host)
+    async with client(use_proxy=use_proxy) as http, http.stream(url=url, **request) as response:
+        yield response
+
+
 async def read_body(response: httpx.Response, limit: int) -> bytes:
     """Unpacks here, because httpx would inflate a small chunk to any size before it could be counted."""
     encoding = response.headers.get("content-encoding", "identity").lower()
@@ -58,7 +67,7 @@ async def read_body(response: httpx.Response, limit: int) -> bytes:
 
 async def call_api(what: str, shape: type[T], *, seconds: float, limit: int, **request: Any) -> T:
     """Call a JSON service that the user's own configuration names."""
-    async with bounded(what, seconds), client(use_proxy=True) as http, http.stream(**request) as response:
+    async with bounded(what, seconds), exchange(**request) as response:
         body = await read_body(response, limit)
         if not response.is_success:
             kind = ToolError if response.is_server_error else Rejected

@@ -182,6 +182,16 @@ async def test_each_search_service(online, site, monkeypatch, service, answer, h
     assert {name: request.headers[name] for name in header} == header
 
 
+async def test_a_service_on_this_machine_is_not_called_through_the_proxy(online, site, monkeypatch):
+    site.pages["/s"] = 200, {}, b"{}"
+    box = toolbox(f'[web]\nsearch = "searxng"\nsearch_url = "{site.url}/s"')
+    with loopback_site() as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "example.org")
+        assert await call(online, "web_search", box, query="x") == "No results."
+    assert proxy.requests == []
+
+
 async def test_a_search_that_fails_says_why(online, site, monkeypatch):
     box = toolbox(f'[web]\nsearch = "brave"\nsearch_url = "{site.url}/s"')
     with pytest.raises(ToolError, match="must set BRAVE_API_KEY"):
