@@ -1,9 +1,13 @@
 """A run's private folders, made on first use."""
 
+import contextlib
+import fcntl
+import glob
 import hashlib
 import os
 import tempfile
 import threading
+from collections.abc import Iterator
 
 
 def digest(text: str) -> str:
@@ -19,16 +23,14 @@ class Scratch:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._holder: tempfile.TemporaryDirectory[str] | None = None
+        self._cleanup = contextlib.ExitStack()
         self.made: str | None = None
 
     @property
     def path(self) -> str:
         with self._lock:
             if self.made is None:
-                self._holder = tempfile.TemporaryDirectory(prefix="onyx-", ignore_cleanup_errors=True)
-                os.mkdir(f"{self._holder.name}/tmp")
-                self.made = os.path.realpath(self._holder.name)
+                self.made = self._make()
             return self.made
 
     @property
@@ -42,6 +44,37 @@ class Scratch:
 
     def close(self) -> None:
         with self._lock:
-            if self._holder:
-                self._holder.cleanup()
-            self._holder = self.made = None
+            self._cleanup.close()
+            self.made = None
+
+    def _make(self) -> str:
+        """It is locked while in use, so a folder that is not was left by a process that was killed."""
+        # A lock on a folder may not reach the other machines that share it.
+        prefix = f"onyx-{digest(os.uname().nodename)[:6]}-"
+        holder = tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True)
+        folder = os.path.realpath(self._cleanup.enter_context(holder))
+        with contextlib.suppress(OSError):  # Where there are no locks, nothing is taken for abandoned.
+            self._cleanup.enter_context(_locked(folder))
+        os.mkdir(f"{folder}/tmp")
+        # One that has no `tmp` yet is about to be locked.
+        for other in glob.glob(f"{glob.escape(os.path.dirname(folder))}/{prefix}*/tmp"):
+            _remove_if_abandoned(os.path.dirname(other), folder)
+        return folder
+
+
+@contextlib.contextmanager
+def _locked(folder: str) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _remove_if_abandoned(folder: str, own: str) -> None:
+    with contextlib.suppress(OSError), _locked(folder) as descriptor:
+        if os.fstat(descriptor).st_uid == os.geteuid():
+            # Its clean-up also removes what a command made read-only.
+            with tempfile.TemporaryDirectory(dir=own, ignore_cleanup_errors=True) as waste:
+                os.rename(folder, f"{waste}/folder")

@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -136,3 +141,22 @@ def test_the_seatbelt_profile_quotes_paths_and_ends_with_the_nearest_rule(user, 
         f'(deny file-write* {quoted}/onyx"))'
     )
     assert "(remote ip)" not in profile
+
+
+def test_the_temporary_folder_of_a_killed_process_is_removed_by_the_next(tmp_path):
+    def start():
+        code = "import harness; w = harness.Workspace('.'); print(w.temp, flush=True); input(); w.close()"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        env = os.environ | {"TMPDIR": str(tmp_path)}
+        process = subprocess.Popen([sys.executable, "-c", code], env=env, **pipes)
+        return process, Path(process.stdout.readline().strip())
+
+    (killed, left), (living, used) = start(), start()
+    (left / "locked").mkdir(mode=0)
+    killed.kill()
+    killed.communicate()
+    last, _ = start()
+    last.communicate("\n")
+    assert not left.parent.exists() and used.is_dir()
+    living.communicate("\n")
+    assert not list(tmp_path.iterdir())
