@@ -21,10 +21,10 @@ from types import SimpleNamespace
 
 from harness.confinement.workspace import Workspace
 from harness.errors import ToolError
+from harness.learned.changes import changing
+from harness.learned.folders import Project
 from harness.learning.passes import Learner
 from harness.learning.settings import LearningSettings
-from harness.memory.changes import changing
-from harness.memory.folders import Project
 from harness.messages import Assistant, Text, User
 from harness.skills.learned import Learned
 from harness.skills.library import load_library

@@ -5,11 +5,11 @@ from pathlib import Path
 from msgspec import Struct
 
 from harness.errors import ToolError
-from harness.memory.changes import Draft
-from harness.memory.files import File, readable
-from harness.memory.folders import NOTES, Project, profile_path
+from harness.learned.changes import Draft
+from harness.learned.files import File, readable
+from harness.learned.folders import NOTES, Project, profile_path
+from harness.learned.three_way import merge_files
 from harness.memory.notes import Notes, Target
-from harness.memory.three_way import merge_files
 from harness.skills.learned import Learned
 from harness.skills.library import Library
 

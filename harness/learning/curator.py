@@ -10,12 +10,12 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from harness.errors import ToolError
+from harness.learned.changes import Draft
+from harness.learned.files import digest
+from harness.learned.three_way import Conflict
 from harness.learning.keeping import Repeat, absent, account, check_kept
 from harness.learning.scout import valid_name
 from harness.learning.work import Skipped, Work, shown
-from harness.memory.changes import Draft
-from harness.memory.files import digest
-from harness.memory.three_way import Conflict
 from harness.skills.learned import Learned
 from harness.skills.library import load_library
 from harness.skills.skill import Skill

@@ -4,10 +4,10 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from harness.learned.scan import find_fault
 from harness.learning.actions import Remember
 from harness.learning.work import Wish, Work, shown
 from harness.memory.notes import CAPS, TARGETS, WHAT_TO_SAVE, Notes, Target
-from harness.memory.scan import find_fault
 
 TASK = f"""You keep an agent's memory. Read its new transcript, failed tool calls included, and list the
 facts that its memory lacks. Most transcripts hold none. {WHAT_TO_SAVE}

@@ -8,6 +8,8 @@ from typing import Literal
 from msgspec import Struct
 
 from harness.errors import HarnessError, ToolError
+from harness.learned.changes import file_lock, settle
+from harness.learned.folders import Project
 from harness.learning.consolidation import consolidate_memory, consolidate_workspace
 from harness.learning.curator import curate
 from harness.learning.distiller import distil
@@ -16,8 +18,6 @@ from harness.learning.settings import LearningSettings, Pass
 from harness.learning.sharpener import sharpen
 from harness.learning.transcripts import UNNAMED, Transcripts
 from harness.learning.work import Skipped, Work
-from harness.memory.changes import file_lock, settle
-from harness.memory.folders import Project
 from harness.meter import Meter, unmetered
 from harness.providers.catalog import Models
 

@@ -8,11 +8,11 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from harness.errors import ToolError
+from harness.learned.changes import Draft, changing, settle
+from harness.learned.files import decode, encode
+from harness.learned.folders import Project
+from harness.learned.history import PERSON, describe, diff, show_change
 from harness.learning.actions import Action
-from harness.memory.changes import Draft, changing, settle
-from harness.memory.files import decode, encode
-from harness.memory.folders import Project
-from harness.memory.history import PERSON, describe, diff, show_change
 from harness.skills.library import load_library
 
 

@@ -6,11 +6,11 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from harness.errors import ToolError
+from harness.learned.folders import LOG_DAYS
+from harness.learned.scan import find_fault
 from harness.learning.actions import Teach
 from harness.learning.review import proposals
 from harness.learning.work import Wish, Work, shown
-from harness.memory.folders import LOG_DAYS
-from harness.memory.scan import find_fault
 from harness.skills.skill import slug
 from harness.skills.tool import index
 from harness.tokens import clip, text_size

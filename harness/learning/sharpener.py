@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from harness.errors import ToolError
+from harness.learned.folders import CHARACTER
 from harness.learning.actions import Rewrite
 from harness.learning.work import Wish, Work, shown
-from harness.memory.folders import CHARACTER
 
 TASK = """You review an agent's recent work against its standing instructions. Find places where the user had
 to correct it, or where it went wrong because an instruction was vague or missing, and suggest the smallest

@@ -4,10 +4,10 @@ from typing import Any
 
 from harness.config import Settings
 from harness.confinement.workspace import Workspace
+from harness.learned.folders import Project
 from harness.learning.passes import Learner, Outcome
 from harness.learning.settings import LearningSettings, Pass
 from harness.learning.transcripts import Transcripts
-from harness.memory.folders import Project
 from harness.meter import Meter, unmetered
 from harness.providers.catalog import Models
 from harness.tools.base import Tool, tool

@@ -14,13 +14,13 @@ from msgspec.structs import replace
 
 from harness.agent import Agent
 from harness.errors import AgentStopped, ToolError
+from harness.learned.changes import Change, Draft, changing
+from harness.learned.files import decode, encode, read_file
+from harness.learned.folders import Project
 from harness.learning.actions import Action
 from harness.learning.review import Proposal, propose
 from harness.learning.settings import LearningSettings, Pass
 from harness.learning.transcripts import Offsets, Transcripts, render, turns
-from harness.memory.changes import Change, Draft, changing
-from harness.memory.files import decode, encode, read_file
-from harness.memory.folders import Project
 from harness.messages import Assistant, User
 from harness.meter import Meter
 from harness.output import Output

@@ -1,1 +1,1 @@
-"""What agents remember, and the history of every change to it."""
+"""What agents remember: the user's profile and their own notes, and the tool that changes them."""

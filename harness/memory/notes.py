@@ -4,8 +4,8 @@ import re
 from typing import Literal
 
 from harness.errors import ToolError
-from harness.memory.changes import Draft
-from harness.memory.folders import NOTES, profile_path
+from harness.learned.changes import Draft
+from harness.learned.folders import NOTES, profile_path
 
 Target = Literal["notes", "user"]
 TARGETS: tuple[Target, ...] = ("user", "notes")

@@ -9,11 +9,11 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from harness.confinement.workspace import Workspace
-from harness.memory.changes import changing, locked, settle
-from harness.memory.files import read_file, readable
-from harness.memory.folders import CHARACTER, CHAT, NOTES, Project, profile_path
+from harness.learned.changes import changing, locked, settle
+from harness.learned.files import read_file, readable
+from harness.learned.folders import CHARACTER, CHAT, NOTES, Project, profile_path
+from harness.learned.scan import find_fault
 from harness.memory.notes import WHAT_TO_SAVE, Notes, Target
-from harness.memory.scan import find_fault
 from harness.redaction import redact
 from harness.tools.base import Tool, tool
 

@@ -6,7 +6,7 @@ from typing import Self
 
 from msgspec import Struct
 
-from harness.memory.files import Tree, readable
+from harness.learned.files import Tree, readable
 from harness.skills.skill import MAIN, main_file
 
 SMALL_FILE_BYTES = 512

@@ -12,9 +12,9 @@ from typing import Literal
 from msgspec import Struct
 
 from harness.errors import ToolError
-from harness.memory.changes import Draft
-from harness.memory.files import Tree, decode, digest, encode, read_file
-from harness.memory.folders import Project
+from harness.learned.changes import Draft
+from harness.learned.files import Tree, decode, digest, encode, read_file
+from harness.learned.folders import Project
 from harness.skills.gate import Baseline, headings
 from harness.skills.skill import MAIN, MAX_MAIN_BYTES, Origin, Skill, main_file, relocate, render
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from harness.config import onyx_home
 from harness.errors import ToolError
-from harness.memory.changes import changing, settle
-from harness.memory.files import is_inside
-from harness.memory.folders import Project
+from harness.learned.changes import changing, settle
+from harness.learned.files import is_inside
+from harness.learned.folders import Project
 from harness.skills.learned import Learned, Record, read_record
 from harness.skills.skill import Origin, Skill, load_skill
 

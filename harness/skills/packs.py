@@ -13,10 +13,10 @@ from harness.config import onyx_home
 from harness.confinement.policy import Permissions
 from harness.confinement.workspace import Workspace
 from harness.errors import ToolError
-from harness.memory.changes import changing
-from harness.memory.files import LITTER, MAX_TREE_BYTES, MAX_TREE_FILES, Tree, decode, encode, read_file
-from harness.memory.folders import Project
-from harness.memory.history import PERSON
+from harness.learned.changes import changing
+from harness.learned.files import LITTER, MAX_TREE_BYTES, MAX_TREE_FILES, Tree, decode, encode, read_file
+from harness.learned.folders import Project
+from harness.learned.history import PERSON
 from harness.skills.skill import load_skill, slug
 
 CLONE_SECONDS = 300

@@ -10,7 +10,7 @@ from typing import Literal
 
 from harness import front_matter
 from harness.errors import ToolError
-from harness.memory.files import File, Tree, is_inside, read_file, read_tree, readable
+from harness.learned.files import File, Tree, is_inside, read_file, read_tree, readable
 
 MAIN = "SKILL.md"
 MAX_MAIN_BYTES = 500_000

@@ -13,8 +13,8 @@ from msgspec import Meta
 from harness.atomic import write_atomically
 from harness.confinement.workspace import Workspace
 from harness.errors import ToolError
-from harness.memory.files import Tree, digest, is_inside, readable
-from harness.memory.folders import Project, learned_root
+from harness.learned.files import Tree, digest, is_inside, readable
+from harness.learned.folders import Project, learned_root
 from harness.skills.learned import spellings
 from harness.skills.library import SHARED_FOLDERS, check_link, load_library, made_skills
 from harness.skills.skill import Skill, load_skill, main_file, relocate

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from harness.errors import ToolError
-from harness.memory.changes import Draft, changing
-from harness.memory.files import File, Tree, digest, read_tree
-from harness.memory.folders import Project
-from harness.memory.scan import scan
-from harness.memory.three_way import Conflict, in_style_of, merge
+from harness.learned.changes import Draft, changing
+from harness.learned.files import File, Tree, digest, read_tree
+from harness.learned.folders import Project
+from harness.learned.scan import scan
+from harness.learned.three_way import Conflict, in_style_of, merge
 from harness.skills.gate import Baseline, main_text
 from harness.skills.learned import Learned, spellings
 from harness.skills.library import Library, load_library

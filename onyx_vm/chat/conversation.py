@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-from harness.memory.folders import CHAT, Project
+from harness.learned.folders import CHAT, Project
 from harness.messages import Assistant, Entry, Summary, ToolCall, ToolResult
 from harness.providers.catalog import Models
 from harness.skills.library import load_library

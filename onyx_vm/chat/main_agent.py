@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from harness.confinement.workspace import Workspace
 from harness.errors import HarnessError, ToolError
-from harness.memory.folders import CHAT
+from harness.learned.folders import CHAT
 from harness.skills.library import add_builtin
 from harness.tools.base import Tool, tool
 from onyx_vm.guide import authoring_guide

@@ -8,11 +8,11 @@ from typing import Any
 
 import stdlib_programs
 from harness.errors import ConfigError
+from harness.learned.folders import Project
+from harness.learned.history import history, undo
 from harness.learning import review
 from harness.learning.passes import Learner
 from harness.learning.settings import PASSES, LearningSettings
-from harness.memory.folders import Project
-from harness.memory.history import history, undo
 from harness.providers.catalog import Models
 from onyx_vm.cli import owning
 from onyx_vm.cli.output import plain, print_json, print_table, say

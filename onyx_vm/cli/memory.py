@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from harness.memory.changes import Draft, settle
-from harness.memory.folders import CHAT, Project
-from harness.memory.history import PERSON
+from harness.learned.changes import Draft, settle
+from harness.learned.folders import CHAT, Project
+from harness.learned.history import PERSON
 from harness.memory.notes import TARGETS, Notes, Target
 from harness.memory.tool import edit_memory
 from onyx_vm.cli.output import plain, print_json

@@ -5,7 +5,7 @@ import asyncio
 from pathlib import Path
 
 from harness.errors import ToolError
-from harness.memory.folders import Project
+from harness.learned.folders import Project
 from harness.skills.library import load_library
 from harness.skills.packs import Installed, add_pack, packs, remove_pack, update_pack
 from harness.skills.upstream import merge_clean_forks

@@ -14,9 +14,9 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from harness.errors import HarnessError
+from harness.learned import history
+from harness.learned.folders import Project
 from harness.learning import review
-from harness.memory import history
-from harness.memory.folders import Project
 from onyx_vm.protocol import encode
 from onyx_vm.service import Onyx
 from onyx_vm.store.runs import RunRecord, list_runs

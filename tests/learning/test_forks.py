@@ -5,9 +5,9 @@ from support.learning import GUIDE, files_in, improve, learner, put_skill, skill
 from support.toolkit import write
 
 from harness.errors import ToolError
-from harness.memory.changes import changing
-from harness.memory.files import File
-from harness.memory.history import history, undo
+from harness.learned.changes import changing
+from harness.learned.files import File
+from harness.learned.history import history, undo
 from harness.skills.gate import headings
 from harness.skills.learned import Learned
 from harness.skills.library import load_library

@@ -7,9 +7,9 @@ import pytest
 from support.toolkit import write
 
 from harness.errors import ToolError
+from harness.learned import changes
+from harness.learned.history import history
 from harness.learning.settings import PASSES
-from harness.memory import changes
-from harness.memory.history import history
 from harness.memory.tool import edit_memory, folder_prompt
 
 

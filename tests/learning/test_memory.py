@@ -9,9 +9,9 @@ from support.toolkit import write
 
 from harness.confinement.workspace import Workspace
 from harness.errors import ToolError
-from harness.memory.history import history, undo
-from harness.memory.scan import find_fault
-from harness.memory.three_way import Conflict, merge
+from harness.learned.history import history, undo
+from harness.learned.scan import find_fault
+from harness.learned.three_way import Conflict, merge
 from harness.memory.tool import log_work, memory_prompt, memory_tool
 from harness.redaction import remember
 

@@ -6,8 +6,8 @@ from support.learning import Talk, files_in, improve, learn_skill, learner, put_
 from support.toolkit import write
 
 from harness.errors import ProviderError, ToolError
+from harness.learned.history import history, undo
 from harness.learning.review import approve, queue, reject, show
-from harness.memory.history import history, undo
 from harness.memory.tool import edit_memory, folder_prompt
 from harness.messages import ToolResult
 from harness.meter import unmetered

@@ -12,7 +12,7 @@ from support.toolkit import write
 
 from harness.confinement.workspace import Workspace
 from harness.errors import ToolError
-from harness.memory.scan import find_fault
+from harness.learned.scan import find_fault
 from harness.skills import library as libraries
 from harness.skills.library import add_builtin, load_library
 from harness.skills.packs import add_pack, update_pack

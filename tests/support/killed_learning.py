@@ -16,9 +16,9 @@ from pathlib import Path
 import filelock  # noqa: F401  (imported once, not in every child)
 
 from harness.config import onyx_home
+from harness.learned.folders import Project
+from harness.learned.history import history, undo
 from harness.learning.review import approve, queue
-from harness.memory.folders import Project
-from harness.memory.history import history, undo
 from harness.memory.tool import edit_memory
 from support.learning import GUIDE, Talk, files_in, improve, learn_skill, learner, put_skill
 from support.toolkit import write

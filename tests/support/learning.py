@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
+from harness.learned.changes import changing
+from harness.learned.folders import Project
 from harness.learning.passes import Learner
 from harness.learning.settings import LearningSettings
 from harness.learning.transcripts import Said
-from harness.memory.changes import changing
-from harness.memory.folders import Project
 from harness.messages import Assistant, Text, User
 from harness.meter import unmetered
 from harness.skills.learned import Learned

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-from harness.memory.files import File, unix_text
+from harness.learned.files import File, unix_text
 
 MAX_LINES = 5_000
 """Matching lines is quadratic at worst, so a longer stretch of change counts as one replacement."""

@@ -8,10 +8,10 @@ from typing import Any
 
 from harness.config import onyx_home
 from harness.errors import ToolError
-from harness.memory.changes import Change, Edit, changing, settle
-from harness.memory.files import File, decode
-from harness.memory.folders import Project
-from harness.memory.three_way import merge_files
+from harness.learned.changes import Change, Edit, changing, settle
+from harness.learned.files import File, decode
+from harness.learned.folders import Project
+from harness.learned.three_way import merge_files
 
 PERSON = "you"
 

@@ -18,10 +18,10 @@ from msgspec import Struct
 from harness.atomic import write_atomically
 from harness.config import onyx_home
 from harness.errors import ToolError
-from harness.memory.files import File, Tree, decode, is_inside, read_file, read_tree, readable
-from harness.memory.folders import Project, learned_root
-from harness.memory.scan import scan
-from harness.memory.three_way import in_style_of, merge_files
+from harness.learned.files import File, Tree, decode, is_inside, read_file, read_tree, readable
+from harness.learned.folders import Project, learned_root
+from harness.learned.scan import scan
+from harness.learned.three_way import in_style_of, merge_files
 
 
 class Edit(Struct):
