@@ -18,13 +18,23 @@ from onyx_vm.host import lifecycle, replay
 from onyx_vm.host.preflight import check_models
 from onyx_vm.host.run import Run
 from onyx_vm.host.surroundings import Clock, Surroundings
-from onyx_vm.protocol import Load, Loaded, encode
-from onyx_vm.records import RESUMABLE, Launch, Limit, Outcome, Reused, Signal
+from onyx_vm.protocol import Failure, Load, Loaded, encode
+from onyx_vm.records import RESUMABLE, Launch, Limit, Outcome, Paused, Signal, Status
 from onyx_vm.source.loader import Sources, locate
 from onyx_vm.steps import matching
 from onyx_vm.store import Database, open_store, shared
 from onyx_vm.store.journal import read_rows
-from onyx_vm.store.runs import LIVE, QUEUED, RunRecord, find_run, get_run, new_run_id, send_signal, update_run
+from onyx_vm.store.runs import (
+    LIVE,
+    QUEUED,
+    RunRecord,
+    find_run,
+    get_run,
+    list_runs,
+    new_run_id,
+    send_signal,
+    update_run,
+)
 from onyx_vm.store.sqlite import Sqlite
 from onyx_vm.trace.watchers import Watchers
 
@@ -119,6 +129,7 @@ class Onyx:
             self._check_workspace(launch.retry_of, launch)
             self._reuse(run)
             await lifecycle.start(run, lifecycle.first_load(run, sources))
+            self._supersede(run)
 
         return await self._own(new_run_id(self.store, id), launch, around, begin)
 
@@ -132,6 +143,7 @@ class Onyx:
         run = Run(new_run_id(store, id), launch, self.config, store, Surroundings())
         self._reuse(run)
         await queue.submit(store, run, _sources(launch), pool, git)
+        self._supersede(run)
         return run.id
 
     def requeue(
@@ -172,7 +184,7 @@ class Onyx:
         """Carry on a stopped run, from the source stored with it."""
         record = self.find(name)
         stay = around and around.stay
-        if record.status in RESUMABLE and not (record.launch.place or Path(record.launch.workspace).is_dir()):
+        if _has_lost_its_workspace(record):
             raise HarnessError(f"The workspace of run {record.id}, {record.launch.workspace}, is gone.")
         if (record.status in LIVE and record.status != QUEUED) or not self.store.claim(record.number):
             raise AlreadyRunning(record.id)
@@ -196,7 +208,9 @@ class Onyx:
                 run.surroundings.recall(rows)
             run.journal.run, run.first_seq = record.number, record.first_seq
             update_run(self.store, record.number, status="running", outcome=None, launch=encode(launch))
-            self._reuse(run, taken={row.read(Reused).step for row in rows if row.kind == Reused.kind})
+            self._reuse(run)
+            if run.reuse:
+                run.reuse.recall(rows)
             await replay.resume(run, rows)
             if stay:
                 stay.settle_in(run)
@@ -265,6 +279,14 @@ class Onyx:
             raise HarnessError(f"Run {record.id} is not running ({record.status}).")
         await signals.deliver(self.store, record, Signal("pause" if paused else "resume", to))
 
+    def is_paused(self, name: str) -> bool:
+        """Whether `pause` holds this live run, or a part of it."""
+        record = self.find(name)
+        if record.status != "running":
+            return record.status == "paused"
+        rows = read_rows(self.store, record.number, record.first_seq, kinds=[Paused.kind])
+        return any(row.read(Paused).paused and not row.source for row in {r.step: r for r in rows}.values())
+
     async def answer(self, name: str, text: str, step: str | None = None) -> bool:
         """Answer the oldest open question, or `step`, as a person would type it. Returns as `notify`."""
         record = self.find(name)
@@ -281,8 +303,15 @@ class Onyx:
             await queue.cancel(shared(self.store, "A queue"), record)
         while (record := self.find(record.id)).status in LIVE:
             await asyncio.sleep(signals.POLL_SECONDS)
-        if record.status in RESUMABLE:
+        if _has_lost_its_workspace(record):
+            # No `finally` block can run without it, and the run would be kept as resumable for ever.
+            self._mark(record, "cancelled", Failure("Cancelled", "It was cancelled."))
+        elif record.status in RESUMABLE:
             await (await self.resume(record.id)).outcome()
+
+    def _mark(self, record: RunRecord, status: Status, why: Failure) -> None:
+        outcome = encode(Outcome(record.id, status, None, record.cost, why))
+        update_run(self.store, record.number, status=status, outcome=outcome)
 
     async def _own(
         self, id: str, launch: Launch, around: Surroundings | None, begin: Callable[[Run], Awaitable[None]]
@@ -317,14 +346,19 @@ class Onyx:
                 marks.check_here(earlier, launch)
             marks.leave_mark(launch)
 
-    def _reuse(self, run: Run, plan: Plan | None = None, taken: set[str] | None = None) -> None:
+    def _reuse(self, run: Run, plan: Plan | None = None) -> None:
         if run.launch.retry_of and (record := get_run(self.store, run.launch.retry_of)):
             from onyx_vm.host.earlier import Earlier
             from onyx_vm.host.reuse import Reuse
 
-            earlier = Earlier(self.store, record, run.launch.redo)
-            earlier.taken |= taken or set()
-            run.reuse = Reuse(run, earlier, plan)
+            run.reuse = Reuse(run, Earlier(self.store, record, run.launch.redo), plan)
+
+    def _supersede(self, run: Run) -> None:
+        """`resume --all` must not take up what a retry has replaced, and do its work a second time."""
+        replaced = run.launch.retry_of
+        for record in list_runs(self.store, project=run.project) if replaced else ():
+            if record.status == "interrupted" and replaced in (record.id, record.launch.retry_of):
+                self._mark(record, "suspended", Failure("Retried", f"Run {run.id} has taken over its work."))
 
     def _amended(self, launch: Launch, budget: Budget, permissions: Permissions) -> Launch:
         limit = launch.budget if budget is None else read_limit(budget)
@@ -339,6 +373,10 @@ class Onyx:
             for paths in (permissions.read, permissions.write)
         )
         return msgspec.structs.replace(permissions, read=read, write=write)
+
+
+def _has_lost_its_workspace(record: RunRecord) -> bool:
+    return record.status in RESUMABLE and not (record.launch.place or Path(record.launch.workspace).is_dir())
 
 
 def _sources(launch: Launch) -> Sources:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -105,7 +106,11 @@ def misfit(value: Any, schema: dict[str, Any]) -> str | None:
 
     # An empty registry, or a schema could make the host fetch any address that it names.
     validator = jsonschema.Draft202012Validator(schema, registry=referencing.Registry())
-    error = jsonschema.exceptions.best_match(validator.iter_errors(value))
+    try:
+        error = jsonschema.exceptions.best_match(validator.iter_errors(value))
+    except re.error:
+        # Pydantic's patterns can hold what Python's cannot, such as \p{L}. The program checks the value too.
+        return None
     if error is None:
         return None
     return f"{'.'.join(map(str, error.absolute_path)) or 'value'}: {error.message[:500]}"

@@ -10,7 +10,7 @@ from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
 import msgspec
 from pydantic import ValidationError
 
-from onyx_vm.api.effects import Duration, PathLike, optional_path, seconds
+from onyx_vm.api.effects import Duration, PathLike, amount, optional_path, seconds
 from onyx_vm.api.functions import Functions
 from onyx_vm.api.programs import Call
 from onyx_vm.api.state import Grant, State
@@ -181,6 +181,8 @@ def _prepare(target: Any, options: dict[str, Any], **internal: Any) -> tuple[str
     if unknown := [name for name in options if name not in known]:
         kind = "A program" if is_call else "An agent"
         raise InvalidProgram(f"{kind} has no option {unknown[0]!r}. It takes: {', '.join(known)}.")
+    for limit in ("budget", "max_steps"):
+        amount(limit, options.get(limit))
     if is_call:
         step = new_step(target.program.name)
         return step, _program(step, target, **options)

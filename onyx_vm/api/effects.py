@@ -25,7 +25,14 @@ SHOWN_OUTPUT = 2000
 
 
 def seconds(duration: Duration | None) -> float | None:
-    return duration.total_seconds() if isinstance(duration, timedelta) else duration
+    return duration.total_seconds() if isinstance(duration, timedelta) else amount("A time", duration)
+
+
+def amount(what: str, number: float | None) -> float | None:
+    """JSON writes these two as null, which would mean that there is no limit."""
+    if isinstance(number, float) and (math.isnan(number) or number == -math.inf):
+        raise InvalidProgram(f"{what} must be a number from 0 up, and not {number}.")
+    return number
 
 
 def optional_path(path: PathLike | None) -> str | None:

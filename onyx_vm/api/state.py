@@ -57,6 +57,10 @@ def _members(value: object) -> list[object]:
     return list(value.values() if isinstance(value, dict) else value if isinstance(value, list) else ())
 
 
+def _holds(value: object, part: object) -> bool:
+    return any(member is part or _holds(member, part) for member in _members(value))
+
+
 _replicas: dict[tuple[StateScope, str], Replica] = {}
 
 
@@ -106,8 +110,15 @@ class State(Generic[T]):
             # `lambda b: b.items.pop()` edits its argument, and what it returns is no new value.
             if any(returned is member for member in (*members, *_members(value))):
                 return value
-            is_new_value = isinstance(returned, type(value)) or self.shape.dump(value) == before
-            return cast(T, returned) if is_new_value else value
+            after = self.shape.dump(value)
+            if not isinstance(returned, type(value)):
+                return cast(T, returned) if after == before else value
+            # A deeper part can have the type of the whole: a dict in a dict, a node of a tree.
+            text = self.shape.dump(returned)
+            was_taken_out = before not in (after, text) and text in before
+            if was_taken_out or (text != after and text in after and _holds(value, returned)):
+                return value
+            return returned
 
         return await self.change(edit)
 
@@ -142,12 +153,13 @@ class State(Generic[T]):
                 await self._refresh(replica)
             while True:
                 value, patch = self._plan(replica, edit, blind)
-                if patch == b"[]":
-                    return value
                 step, since = new_step(self.name), replica.version
                 answer = cast(
                     StateAt, await request(step, UpdateState(self._key, since, Raw(patch)), changes=True)
                 )
+                if answer.since < since:
+                    # A retry asks what this change makes of the version that the earlier run changed.
+                    replica = Replica()
                 if answer.written and bytes(answer.value) == b"null":
                     answer.value = b"[[%d,%s]]" % (answer.version, patch)
                 replica.catch_up(step, answer)

@@ -35,13 +35,15 @@ def main(args: argparse.Namespace) -> int:
         with Onyx() as onyx:
             return asyncio.run(_resume_all(onyx, args))
     with contextlib.suppress(HarnessError), Onyx() as onyx:
-        if args.to or onyx.find(args.run).status == "paused":
+        if args.to or onyx.is_paused(args.run):
             return _unpause(onyx, args)
 
     async def begin(onyx: Onyx, around: Surroundings) -> Started | Outcome:
         record = onyx.find(args.run)
         if record.status == "completed" and record.outcome:
             return record.outcome
+        if is_session(record):
+            raise HarnessError(f"Carry on this run with: onyx {record.program} --continue {record.id}")
         return await onyx.resume(record.id, around, budget=args.budget, permissions=owning.permissions(args))
 
     return owning.own(args, begin)
@@ -49,6 +51,8 @@ def main(args: argparse.Namespace) -> int:
 
 def _unpause(onyx: Onyx, args: argparse.Namespace) -> int:
     try:
+        if args.budget or owning.permissions(args).flags():
+            raise HarnessError("A live run keeps its budget and permissions. Stop it first to change them.")
         asyncio.run(onyx.pause(args.run, args.to, paused=False))
     except HarnessError as error:
         return owning.report(owning.not_started(error), args.json)

@@ -27,7 +27,7 @@ from onyx_vm.host.meter import StepMeter
 from onyx_vm.host.step import Step, StepError
 from onyx_vm.protocol import Callback, Failure, Function, RunAgent, encode
 from onyx_vm.records import AgentStart, Recipe, Reused, Setup, Steer, Waiting
-from onyx_vm.steps import label
+from onyx_vm.steps import label, lineage, parent_of
 from onyx_vm.store.journal import Row, entries_of, read_rows
 
 if TYPE_CHECKING:
@@ -69,6 +69,19 @@ class Agents:
         if name in ROLES and name not in self.run.config.roles:
             name = None
         return name or self.run.scope_of(step.name).model
+
+    def budget_of(self, name: str) -> Budget:
+        """The innermost one. An agent's encloses all that it starts through the program's functions."""
+        run = self.run
+        for each in lineage(name):
+            if each in run.scopes:
+                return run.scopes[each].budget
+            if (step := run.steps.get(each)) and isinstance(step.body, RunAgent):
+                if step.budget is None:
+                    step.budget = Budget(each, step.body.budget, self.budget_of(parent_of(each)), agent=True)
+                    step.budget.spent = run.spent_before.pop(each, step.budget.spent)
+                return step.budget
+        return run.budget
 
     def recipe(self, step: Step) -> str:
         """Empty unless something besides the request decides what the agent does."""
@@ -126,9 +139,7 @@ class AgentRun:
         self.run, self.step = run, step
         self.body: RunAgent = step.body
         self.entries: list[Entry] = []
-        budget = Budget(step.name, self.body.budget, run.scope_of(step.name).budget, agent=True)
-        budget.spent = run.spent_before.pop(step.name, budget.spent)
-        self.meter = StepMeter(run, step, budget, self._while_paused)
+        self.meter = StepMeter(run, step, run.agents.budget_of(step.name), self._while_paused)
         main = run.surroundings.main_agent
         self._main = main if main and main.step == (self.body.thread or step.name) else None
         self._has_slot = False

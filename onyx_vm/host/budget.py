@@ -174,12 +174,12 @@ def _shrink(claim: Claim) -> None:
     least = min(claim.max_output, USEFUL_OUTPUT)
     for budget in claim.budget.chain:
         if worst(least) > budget.ever_left():
-            raise _exceeded(budget, worst(least))
+            raise _exceeded(budget, worst(least), is_own=budget.agent and budget is claim.budget)
     claim.max_output = bisect.bisect_right(range(claim.max_output), room, key=worst) - 1
     claim.dollars = worst(claim.max_output)
 
 
-def _exceeded(budget: Budget, needed: Decimal) -> StepError:
+def _exceeded(budget: Budget, needed: Decimal, *, is_own: bool) -> StepError:
     is_run = len(budget.chain) == 1
     whose = "The run's budget" if is_run else f"The budget of {budget.step}"
     remedy = "Carry on with `onyx retry RUN --budget DOLLARS`." if is_run else "Raise its budget=."
@@ -187,4 +187,4 @@ def _exceeded(budget: Budget, needed: Decimal) -> StepError:
         f"{whose} is ${budget.limit.normalize():f}, of which ${budget.spent:.4f} is spent, and the next "
         f"model call could cost ${needed:.4f}. {remedy}"
     )
-    return StepError(AgentBudgetExceeded if budget.agent else BudgetExceeded, message, budget.step)
+    return StepError(AgentBudgetExceeded if is_own else BudgetExceeded, message, budget.step)

@@ -28,23 +28,27 @@ def notify(run: Run, step: Step) -> None:
 
 
 def pause(run: Run, step: Step) -> None:
-    _set_paused(run, step.body.target, step.body.paused, step.source)
+    set_paused(run, step.body.target, step.body.paused, step.source)
 
 
 def _deliver(run: Run, target: str, text: str, source: str = "") -> None:
     if target in run.scopes:
-        run.post(target, source, Message(text))
-        if target == run.top:
-            run.mail.append(text)
+        send_message(run, target, Message(text), source)
     elif target in run.steps and run.steps[target].inbox is not None:
         steer(run, run.steps[target], text)
     else:
         raise StepError(OrchestrationError, f"{target} has ended, so it cannot be notified.")
 
 
-def _set_paused(run: Run, target: str, paused: bool, source: str = "") -> None:
+def send_message(run: Run, program: str, message: Message, source: str = "") -> None:
+    run.post(program, source, message)
+    if program == run.top:
+        run.mail.append(message.text)
+
+
+def set_paused(run: Run, target: str, paused: bool, source: str = "") -> None:
     run.journal.append(target, source, Paused(paused))
-    (run.paused.add if paused else run.paused.discard)(target)
+    run.mark_paused(target, paused, source)
     if target == run.top:
         status = "paused" if paused else "running"
         run.journal.also("status", lambda: update_run(run.store, run.number, status=status))
@@ -55,12 +59,12 @@ def cancel_run(run: Run) -> None:
     run.cancelling = True
     run.post(run.top, "", Interrupt())
     # After the guest has cancelled what was held, or that would begin after all.
-    run.when_idle(lambda: _resume_all(run))
+    run.when_idle(lambda: lift_pauses(run, run.paused))
 
 
-def _resume_all(run: Run) -> None:
-    for target in list(run.paused):
-        _set_paused(run, target, False)
+def lift_pauses(run: Run, targets: set[str]) -> None:
+    for target in sorted(targets):
+        set_paused(run, target, False)
 
 
 def obey(run: Run, signal: Signal) -> str:
@@ -78,10 +82,10 @@ def obey(run: Run, signal: Signal) -> str:
             case "notify":
                 _deliver(run, _recipient(run, signal.target), str(signal.value))
             case "resume" if signal.target is None:
-                _resume_all(run)
+                lift_pauses(run, run.paused_by_user)
             case _:
                 target = _named(run, signal.target) if signal.target else run.top
-                _set_paused(run, target, signal.action == "pause")
+                set_paused(run, target, signal.action == "pause")
     except StepError as error:
         return str(error)
     return ""
@@ -142,7 +146,8 @@ async def watch(run: Run) -> None:
     try:
         while True:
             await asyncio.sleep(POLL_SECONDS)
-            if run.ended.done() or run.resuming:
+            # Until the guest has entered the program, a signal would find nothing to reach.
+            if run.ended.done() or run.resuming or run.top not in run.scopes:
                 continue
             if run.store.changed(run.number):
                 take_signals(run)
@@ -156,9 +161,9 @@ async def watch(run: Run) -> None:
 
 
 def suspend_for_answer(run: Run) -> None:
-    if run.surroundings.ask or run.surroundings.waits_for_answers or run.paused:
+    if run.surroundings.ask or run.surroundings.waits_for_answers:
         return None
     for step in run.steps.values():
-        if isinstance(step.body, protocol.Ask):
+        if isinstance(step.body, protocol.Ask) and not run.is_paused(step.name):
             return run.stop("suspended", Failure.at("Question", step.body.question, step.source, step.name))
     return None

@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
+from typing import Any
 
 from onyx_vm import protocol
 from onyx_vm.protocol import Body, Failure, Load, Result, encode
@@ -13,6 +14,7 @@ from onyx_vm.steps import lineage, parent_of
 from onyx_vm.store import Database
 from onyx_vm.store.journal import Row, read_rows
 from onyx_vm.store.runs import RunRecord, get_run
+from onyx_vm.store.state import Namespace, run_scope
 
 # Limits, and the version that a guest's copy of some state happened to be at, do not change a question.
 _INCIDENTAL = {
@@ -39,6 +41,8 @@ class Work:
     rows: list[Row] = field(default_factory=list)
     callbacks: list[Row] = field(default_factory=list)
     """An agent's calls of the program's own tools."""
+    steering: list[tuple[int, str]] = field(default_factory=list)
+    """What the program told an agent, each with its `seq`."""
     unusable: str = ""
     """Why its result cannot be handed back."""
     redo: bool = False
@@ -61,13 +65,15 @@ class Work:
 class Earlier:
     def __init__(self, store: Database, record: RunRecord, redo: list[str]) -> None:
         rows = read_rows(store, record.number, record.first_seq)
-        self.record = record
+        self._store, self.record = store, record
         self.load = next(row for row in rows if row.kind == Load.kind).read(Load)
         start = next(row for row in rows if row.kind == protocol.Start.kind)
         self.started = start.read(protocol.Start).at or start.time
         self.error = record.outcome.error if record.outcome else None
         self.work: dict[str, Work] = {}
         self.programs = [row.step for row in rows if row.kind == protocol.ProgramStart.kind]
+        self.messages = [row for row in rows if row.kind == protocol.Message.kind and row.step == start.step]
+        """To the top program, from outside."""
         for row in rows:
             self._take(row)
         self._judge(set(redo))
@@ -89,6 +95,10 @@ class Earlier:
         elif work := self.work.get(row.step):
             if row.kind in (Result.kind, protocol.StateAt.kind):
                 work.result = row
+                if work.request.kind == protocol.Notify.kind and not work.error:
+                    notify = work.request.read(protocol.Notify)
+                    if agent := self.work.get(notify.target):
+                        agent.steering.append((work.request.seq, notify.text))
             else:
                 work.rows.append(row)
 
@@ -120,6 +130,34 @@ class Earlier:
         work = next((work for work in free if work.request.seq > after_seq), same[0])
         self.taken.add(work.request.step)
         return work
+
+    def next_write(self, namespace: tuple[str, str], after_seq: int) -> tuple[str, int] | None:
+        """The next write to it that could still be reused: its step, and the version that it changed."""
+        for work in self.untaken():
+            row = work.request
+            if (
+                row.kind == protocol.UpdateState.kind
+                and row.seq > after_seq
+                and work.result
+                and not work.unusable
+            ):
+                result = work.result.read(protocol.StateAt)
+                if result.written and result.namespace == namespace:
+                    return row.step, row.read(protocol.UpdateState).since
+        return None
+
+    def state_at_start(self) -> dict[str, Any]:
+        """The run-scoped state that came through a `restart()`. No step of this journal rebuilds it."""
+        rows = (row for work in self.work.values() for row in work.rows if row.kind == StateWrite.kind)
+        first: dict[str, int] = {}
+        for write in (row.read(StateWrite) for row in rows):
+            if write.scope == "run":
+                first.setdefault(write.name, write.version)
+        values = {
+            each.name: each.value(first[each.name] - 1 if each.name in first else each.version())
+            for each in Namespace.all(self._store, run_scope(self.record.id))
+        }
+        return {name: value for name, value in values.items() if value is not None}
 
     def untaken(self) -> Iterator[Work]:
         return (work for step, work in self.work.items() if step not in self.taken)

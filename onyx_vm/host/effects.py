@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import shlex
-from collections.abc import Awaitable
+from collections.abc import AsyncIterator, Awaitable
 from typing import TYPE_CHECKING, Any
 
 from harness.confinement.workspace import Workspace
@@ -48,7 +48,7 @@ async def _rest(run: Run, step: Step, wait: Any, amount: float) -> None:
 
 def spending(run: Run, step: Step) -> tuple[Any, Any]:
     budget = run.scope_of(step.name).budget
-    left = min(each.left(run.clock.now()) for each in budget.chain)
+    left = min(each.left(run.clock.now()) for each in run.agents.budget_of(step.name).chain)
     return float(budget.spent), None if left == UNLIMITED else max(float(left), 0)
 
 
@@ -77,6 +77,17 @@ async def ask(run: Run, step: Step) -> Any:
         run.resting.discard(step.name)
 
 
+@contextlib.asynccontextmanager
+async def _turn(run: Run, step: Step, lock: asyncio.Lock | asyncio.Semaphore) -> AsyncIterator[None]:
+    """A step that was paused while it queued gives its turn back, or it would hold up all the others."""
+    while True:
+        await run.while_paused(step)
+        async with lock:
+            if not run.is_paused(step.name):
+                yield
+                return
+
+
 async def sh(run: Run, step: Step) -> tuple[int, str, str, bool]:
     body: protocol.Sh = step.body
     try:
@@ -86,7 +97,7 @@ async def sh(run: Run, step: Step) -> tuple[int, str, str, bool]:
             if done := await errands.sh(run, step, pool):
                 return done
         elif body.rerun or not step.earlier(Began.kind):
-            async with run.command_slots:
+            async with _turn(run, step, run.command_slots):
                 await run.begin(step, Began())
                 return await run_command(run.workspace, body)
     except ToolError as error:
@@ -116,9 +127,9 @@ async def file(run: Run, step: Step) -> Any:
             case "exists":
                 return await asyncio.to_thread(files.exists, run.workspace, body.path)
             case "glob":
-                return await asyncio.to_thread(files.find, run.workspace, body.path)
+                return list(map(storable, await asyncio.to_thread(files.find, run.workspace, body.path)))
         # One at a time and in order: an append that was cut short is then known by the file's size.
-        async with run.file_lock:
+        async with _turn(run, step, run.file_lock):
             return await (_append if body.action == "append" else _write)(run, step)
     except ToolError as error:
         is_missing = isinstance(error.__context__, FileNotFoundError)
@@ -156,7 +167,7 @@ async def _to_the_end(write: Any, *arguments: Any) -> None:
 
 async def tool(run: Run, step: Step) -> str:
     body: protocol.UseTool = step.body
-    meter = StepMeter(run, step, run.scope_of(step.name).budget, lambda: run.while_paused(step))
+    meter = StepMeter(run, step, run.agents.budget_of(step.name), lambda: run.while_paused(step))
     try:
         chosen = await run.toolbox.select(run.workspace, [body.name], meter=meter)
         if len(chosen) != 1:

@@ -67,10 +67,15 @@ async def start(run: Run, load: Load) -> None:
         run.number = run.journal.run = create_run(run.store, run.id, run.top, run.project, run.launch).number
         run.journal.append("", "", Opened(run.id, run.launch.budget))
         run.post(run.top, "", Start(run.reuse.earlier.started if run.reuse else None))
+        if run.reuse:
+            run.reuse.begin()
 
 
 async def _restart(run: Run, restart: Restart) -> None:
+    if run.reuse and run.reuse.end_plan("restart", "it restarts, and all from there on is live"):
+        return None
     run.journal.flush()
+    was_paused = run.top in run.paused
     load = read_rows(run.store, run.number, run.first_seq, limit=1)[0].read(Load)
     owed, run.mail = run.mail[restart.received - restart.unread :], []
     await _end_work(run)
@@ -94,8 +99,9 @@ async def _restart(run: Run, restart: Restart) -> None:
         run.journal.append("", "", Opened(run.id, run.launch.budget, spent=run.budget.spent, recent=recent))
         run.post(run.top, "", Start())
         for text in owed:
-            run.mail.append(text)
-            run.post(run.top, "", Message(text))
+            control.send_message(run, run.top, Message(text))
+        if was_paused:
+            control.set_paused(run, run.top, True)
     run.resuming = False
     return None
 

@@ -11,14 +11,18 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import partial
 from typing import TYPE_CHECKING
 
 from harness.errors import HarnessError
-from onyx_vm import protocol
+from onyx_vm import patches, protocol
+from onyx_vm.host import control
 from onyx_vm.host.earlier import Earlier, Work
 from onyx_vm.host.step import Step
-from onyx_vm.protocol import Callback, Result, StateAt
-from onyx_vm.records import ENTRY_KINDS, Recipe, Reused
+from onyx_vm.protocol import Callback, Message, Result, StateAt, encode
+from onyx_vm.records import ENTRY_KINDS, AgentStart, Began, Paused, Recipe, Reused, Steer
+from onyx_vm.store.journal import Row
+from onyx_vm.store.state import Namespace, run_scope
 
 if TYPE_CHECKING:
     from onyx_vm.host.run import Run
@@ -61,17 +65,42 @@ class Reuse:
     def __init__(self, run: Run, earlier: Earlier, plan: Plan | None = None) -> None:
         """With a `plan` to fill, nothing live is begun."""
         self._run, self.earlier, self._plan = run, earlier, plan
-        self._due: list[tuple[int, int, Step, Callable[[], None]]] = []
+        self._due: list[tuple[int, int, Step | None, Callable[[], None]]] = []
         self._order = itertools.count()
         self._live: list[tuple[Step, Work | None, str]] = []
         self._live_agents: set[str] = set()
+        self._rewound: set[str] = set()
         self._position = 0
         self._has_news = False
         self._scheduled = False
 
+    def begin(self) -> None:
+        """Call it in the transaction that starts the new run."""
+        run = self._run
+        for name, value in self.earlier.state_at_start().items():
+            namespace = Namespace.open(run.store, run_scope(run.id), name)
+            namespace.write(0, encode(patches.replacing(value)), run.id, run.top, "onyx retry")
+        self.recall([])
+        self.schedule()
+
+    def recall(self, rows: list[Row]) -> None:
+        """Take up where the new run's own journal ends."""
+        self.earlier.taken |= {row.read(Reused).step for row in rows if row.kind == Reused.kind}
+        self._live_agents |= {row.step for row in rows if row.kind == AgentStart.kind}
+        self._has_news = any(row.kind in (AgentStart.kind, Began.kind) for row in rows)
+        delivered = {row.read(Message).at for row in rows if row.kind == Message.kind}
+        for row in self.earlier.messages:
+            message = row.read(Message)
+            message.at = message.at or row.time
+            if message.at not in delivered:
+                heapq.heappush(self._due, (row.seq, next(self._order), None, partial(self._tell, message)))
+
+    def _tell(self, message: Message) -> None:
+        control.send_message(self._run, self._run.top, message)
+
     def offer(self, step: Step) -> None:
         body, earlier = step.body, self.earlier
-        if any(row.kind != "steer" for row in step.rows or ()):
+        if any(row.kind not in (Steer.kind, Paused.kind) for row in step.rows or ()):
             step.live = not isinstance(body, _STRUCTURE)
             return self._run.perform(step)
         work = None if step.after else earlier.take(body, self._position)
@@ -86,8 +115,22 @@ class Reuse:
             return self._run.perform(step)
         if work and not work.redo and why == work.unusable:
             return self._call_back(step, work, 0)
+        if isinstance(body, protocol.UpdateState) and not (work or step.after) and self._rewind(step):
+            return None
         self._has_news = self._has_news or body.kind in _WORK_KINDS
         return self._hold(step, None, why)
+
+    def _rewind(self, step: Step) -> bool:
+        """An added read can show the program its own earlier write, so that `n + 1` looks like a new one.
+
+        Have it work the change out once more, from the version that the earlier run changed.
+        """
+        write = self.earlier.next_write(step.body.namespace, self._position)
+        if write is None or write[0] in self._rewound or write[1] == step.body.since:
+            return False
+        self._rewound.add(write[0])
+        self._run.settle(step, StateAt(namespace=step.body.namespace, version=write[1]))
+        return True
 
     def _objection(self, step: Step, work: Work | None) -> str:
         if step.after:
@@ -114,6 +157,8 @@ class Reuse:
         row = work.callbacks[index]
 
         def deliver() -> None:
+            if self._hold_if_steered_anew(step, work, row.seq):
+                return
             call = row.read(Callback)
             call.live = False
             reply = self._run.calls.send(step, step.name + row.step.removeprefix(work.request.step), call)
@@ -121,8 +166,21 @@ class Reuse:
 
         return self._at(row.seq, step, deliver)
 
+    def _hold_if_steered_anew(self, step: Step, work: Work, seq: int) -> bool:
+        """What an agent did by `seq` answers the messages that it had by then, and no others."""
+        told, texts = list(step.inbox or ()), [text for _, text in work.steering]
+        owed = sum(when < seq for when, _ in work.steering)
+        if work.unusable or (len(told) >= owed and told == texts[: len(told)]):
+            return False
+        self._run.calls.forget(step.name)
+        self._has_news = True
+        self._hold(step, None, "it is steered differently, or after a live step")
+        return True
+
     def _hand_back(self, step: Step, work: Work) -> None:
         assert work.result
+        if self._hold_if_steered_anew(step, work, work.result.seq):
+            return None
         error = self.earlier.error
         timed_out = error is not None and error.type in ("TimeoutError", "AgentTimeout")
         if isinstance(step.body, protocol.Timer) and (self._has_news or timed_out):
@@ -153,13 +211,13 @@ class Reuse:
         self._live.append((step, work, why))
         if step.inbox is not None:
             self._live_agents.add(step.name)
-        self._schedule()
+        self.schedule()
 
     def _at(self, seq: int, step: Step, action: Callable[[], None]) -> None:
         heapq.heappush(self._due, (seq, next(self._order), step, action))
-        self._schedule()
+        self.schedule()
 
-    def _schedule(self) -> None:
+    def schedule(self) -> None:
         if not self._scheduled:
             self._scheduled = True
             self._run.when_idle(self._advance)
@@ -168,14 +226,16 @@ class Reuse:
         run, self._scheduled = self._run, False
         if self._due:
             self._position, _, step, action = heapq.heappop(self._due)
-            if step.name in run.steps:
+            if step is None or step.name in run.steps:
                 action()
-            return self._schedule()
+            return self.schedule()
         if self._plan is None:
             live, self._live = self._live, []
             for step, work, _ in live:
                 if step.name in run.steps:
-                    step.live, step.time = True, run.clock.now()
+                    step.live = True
+                    if step.rows is None:  # One from before a resume keeps its deadline.
+                        step.time = run.clock.now()
                     if work and step.inbox is not None:
                         self._take_over(step, work)
                     run.perform(step)
@@ -184,6 +244,16 @@ class Reuse:
     def on_quiet(self) -> bool:
         """A dry run ends when only live work is left."""
         if self._plan and not self._due:
+            if any(step.name in self._run.steps for step, _, _ in self._live):
+                self._run.stop("completed")
+            else:
+                self.end_plan("wait", "it waits for a message, or for a change of state")
+        return self._plan is not None
+
+    def end_plan(self, kind: str, why: str) -> bool:
+        """End a dry run at something live that is no step. False if this is no dry run."""
+        if self._plan:
+            self._plan.live.append(Planned(self._run.top, kind, "", why))
             self._run.stop("completed")
         return self._plan is not None
 

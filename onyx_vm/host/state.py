@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal
 
+import msgspec
 from msgspec import Raw
 
 from onyx_vm.errors import StateError
@@ -24,11 +25,26 @@ MOST_VERSIONS = 1000
 _NOTHING = Raw(b"null")
 
 
+class _Operation(msgspec.Struct):
+    op: Literal["add", "remove", "replace"]
+    path: str
+    value: Any = msgspec.UNSET
+
+    def __post_init__(self) -> None:
+        if self.value is msgspec.UNSET and (self.op != "remove" or not self.path):
+            raise ValueError("it has no value")
+
+
+_check_patch = msgspec.json.Decoder(list[_Operation]).decode
+
+
 class States:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._namespaces: dict[Key, Namespace] = {}
         self._changed: dict[Key, asyncio.Event] = {}
+        self._written: dict[Key, int] = {}
+        """The last version that this run wrote."""
 
     def _namespace(self, key: Key) -> Namespace:
         if key not in self._namespaces:
@@ -66,8 +82,23 @@ class States:
         run, body = self._run, step.body
         assert isinstance(body, UpdateState)
         namespace, patch, version = self._namespace(body.namespace), bytes(body.patch), body.since + 1
-        if len(patch) > 4 * MAX_STATE_BYTES or body.since < 0:
-            raise StepError(StateError, f"State {namespace.name!r} was not changed: the change is too large.")
+        try:
+            if len(patch) > 4 * MAX_STATE_BYTES:
+                raise ValueError("the change is too large")
+            if body.since > self._written.get(body.namespace, 0) and body.since > namespace.version():
+                raise ValueError(f"it has no version {body.since}")
+            _check_patch(patch)
+        except (ValueError, RecursionError) as error:
+            raise StepError(StateError, f"State {namespace.name!r} was not changed: {error}.") from None
+        if patch == b"[]":
+            # Nothing to store, unless the guest's copy was out of date, as it can be in a retry.
+            version = namespace.version()
+            return run.settle(
+                step,
+                StateAt(
+                    namespace=body.namespace, since=body.since, version=version, written=version == body.since
+                ),
+            )
         with run.journal.transaction():
             written = namespace.write(body.since, patch, run.id, step.name, step.source)
             if written:
@@ -78,9 +109,10 @@ class States:
                 step, StateAt(namespace=body.namespace, since=body.since, version=version, written=written)
             )
         if written:
-            run.began_work = True
+            run.began_work, self._written[body.namespace] = True, version
             namespace.tidy(version, patch)
             self.wake(body.namespace)
+        return None
 
     def wake(self, only: Key | None = None) -> None:
         for key in [only] if only else list(self._changed):

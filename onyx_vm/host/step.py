@@ -3,10 +3,13 @@
 import asyncio
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onyx_vm.protocol import Failure
 from onyx_vm.store.journal import Row
+
+if TYPE_CHECKING:
+    from onyx_vm.host.budget import Budget
 
 
 @dataclass(slots=True)
@@ -22,6 +25,8 @@ class Step:
     task: asyncio.Task[Any] | None = None
     inbox: deque[str] | None = None
     """An agent's steering, from its request until it has its result."""
+    budget: "Budget | None" = None
+    """An agent's own, from when it is first needed."""
     at: float | None = None
     live: bool = False
     """`at` and `live` go into its `Result`."""

@@ -138,7 +138,10 @@ class Sqlite(Database):
         return lock
 
     def reclaim_space(self) -> None:
-        self._connection.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);")
+        try:
+            self._connection.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);")
+        except sqlite3.Error as error:
+            raise self._failed(error) from None
         kept = {str(number) for (number,) in self.query("SELECT number FROM runs")}
         newest = max(map(int, kept), default=0)
         for lock in self._path.parent.glob("locks/[0-9]*") if self._path else ():
@@ -156,5 +159,6 @@ class Sqlite(Database):
     def _failed(self, error: Exception) -> StoreError:
         return StoreError(
             f"Cannot use the store {self.where}: {error}. "
-            "Check that it is an Onyx store, that you can write to it, and that its disk has room."
+            "Check that it is an Onyx store, that you can write to it and to the -wal and -shm files beside "
+            "it, and that its disk has room."
         )
