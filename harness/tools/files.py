@@ -14,6 +14,7 @@ from msgspec import Meta
 from harness.confinement.workspace import Workspace
 from harness.errors import ToolError
 from harness.messages import Image
+from harness.redaction import REDACTED, redact
 from harness.tools import edit
 from harness.tools.access import MAX_FILE_BYTES, explained, locate
 from harness.tools.base import Tool, ToolOutput, tool
@@ -51,6 +52,11 @@ def file_tools(workspace: Workspace) -> list[Tool]:
     @tool
     def write_file(path: str, content: str) -> str:
         """Create a file, with any missing folders, or replace all of its content."""
+        if REDACTED in content and _holds_a_secret(workspace, path):
+            raise ToolError(
+                f"Not written: {path} holds a key that you are shown as {REDACTED}, and it would be lost. "
+                "Use edit_file on the other lines."
+            )
         write_text(workspace, path, content)
         return f"Wrote {len(content):,} characters to {path}."
 
@@ -167,6 +173,14 @@ def _is_readable(workspace: Workspace, path: str) -> bool:
     except ToolError:
         return False
     return True
+
+
+def _holds_a_secret(workspace: Workspace, path: str) -> bool:
+    try:
+        text = read_text(workspace, path)
+    except ToolError:
+        return False
+    return redact(text) != text
 
 
 def _encode(path: str, text: str) -> bytes:

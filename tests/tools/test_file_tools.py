@@ -243,3 +243,14 @@ def test_find_expands_braces(workspace, root):
     assert files.find(workspace, "{{name}}/*") == ["{{name}}/d.py"]
     with pytest.raises(ToolError, match="over 100 alternatives"):
         files.find(workspace, "{a,b}" * 50)
+
+
+async def test_writing_back_what_was_read_does_not_destroy_a_key(workspace, root, monkeypatch):
+    monkeypatch.setenv("ACME_API_KEY", "acme-0123456789")
+    write(root, {".env": "KEY=acme-0123456789\nDEBUG=0\n"})
+    with pytest.raises(ToolError, match="Use edit_file"):
+        await call(workspace, "write_file", path=".env", content="KEY=[redacted]\nDEBUG=1\n")
+    await call(workspace, "edit_file", path=".env", old="DEBUG=0", new="DEBUG=1")
+    assert (root / ".env").read_text() == "KEY=acme-0123456789\nDEBUG=1\n"
+    for _ in ("new", "existing"):
+        await call(workspace, "write_file", path="report.md", content="The name is [redacted].")
