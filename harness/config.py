@@ -22,6 +22,13 @@ def onyx_home() -> Path:
     return Path(os.environ.get("ONYX_HOME") or "~/.onyx").expanduser().absolute()
 
 
+def private_folder(name: str) -> Path:
+    """A folder of the home, made if need be. The user may have made the home itself open to others."""
+    for folder in (onyx_home(), onyx_home() / name):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    return folder
+
+
 class ProviderSettings(Struct, forbid_unknown_fields=True):
     api: Api | None = None
     base_url: str | None = None

@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Struct
 
 from harness.atomic import write_atomically
-from harness.config import onyx_home
+from harness.config import onyx_home, private_folder
 from harness.errors import ToolError
 from harness.learned.files import File, Tree, decode, is_inside, read_file, read_tree, readable
 from harness.learned.folders import Project, learned_root
@@ -121,7 +121,7 @@ def file_lock(path: Path, timeout: float = -1) -> AbstractContextManager[object]
     """Raises TimeoutError. The system frees the lock when its holder dies."""
     from filelock import FileLock
 
-    learned_root().mkdir(0o700, parents=True, exist_ok=True)
+    private_folder(learned_root().name)
     return FileLock(path, timeout=timeout)
 
 

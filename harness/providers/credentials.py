@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from harness.atomic import write_atomically
-from harness.config import onyx_home
+from harness.config import onyx_home, private_folder
 from harness.errors import ConfigError, ProviderError
 from harness.providers.vendors import Vendor
 from harness.redaction import remember
@@ -43,17 +43,10 @@ def path_of(vendor: Vendor) -> Path:
     return onyx_home() / "credentials" / f"{vendor.name}.json"
 
 
-def private_folder() -> Path:
-    onyx_home().mkdir(mode=0o700, parents=True, exist_ok=True)
-    folder = onyx_home() / "credentials"
-    folder.mkdir(mode=0o700, exist_ok=True)
-    return folder
-
-
 def lock(vendor: Vendor) -> "BaseFileLock":
     from filelock import FileLock
 
-    return FileLock(private_folder() / f"{vendor.name}.lock", timeout=LOCK_SECONDS, mode=0o600)
+    return FileLock(private_folder("credentials") / f"{vendor.name}.lock", timeout=LOCK_SECONDS, mode=0o600)
 
 
 def load(vendor: Vendor) -> Tokens:

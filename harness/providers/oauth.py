@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Struct
 
 from harness.atomic import write_atomically
-from harness.config import onyx_home
+from harness.config import onyx_home, private_folder
 from harness.errors import ConfigError, ProviderError
 from harness.providers import credentials
 from harness.providers.credentials import Tokens
@@ -188,7 +188,7 @@ def _verify_identity(vendor: Vendor, id_token: str, client_id: str, nonce: str) 
 def _installation() -> _Installation:
     """Kept through a logout, so that OpenAI sees one installation and not a new one each time."""
     try:
-        stored = (credentials.private_folder() / "installation.json").read_bytes()
+        stored = (private_folder("credentials") / "installation.json").read_bytes()
         return msgspec.json.decode(stored, type=_Installation)
     except (FileNotFoundError, msgspec.DecodeError):
         _save_installation(installation := _Installation(uuid.uuid4().urn))
@@ -197,7 +197,7 @@ def _installation() -> _Installation:
 
 def _save_installation(installation: _Installation) -> None:
     write_atomically(
-        credentials.private_folder() / "installation.json", msgspec.json.encode(installation), 0o600
+        private_folder("credentials") / "installation.json", msgspec.json.encode(installation), 0o600
     )
 
 

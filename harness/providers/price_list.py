@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Struct
 
 from harness.atomic import write_atomically
-from harness.config import onyx_home
+from harness.config import onyx_home, private_folder
 from harness.prices import Price, Rate
 from harness.providers.vendors import Vendor
 
@@ -49,9 +49,7 @@ def look_up(vendor: Vendor, model: str) -> Listing | None:
     if key not in cache.listings and (listing := _ask_library(vendor, model)):
         cache.listings[key] = listing
         with suppress(OSError):
-            path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            path.parent.mkdir(exist_ok=True)
-            write_atomically(path, msgspec.json.encode(cache))
+            write_atomically(private_folder("cache") / path.name, msgspec.json.encode(cache))
     return cache.listings.get(key)
 
 

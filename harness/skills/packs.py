@@ -9,7 +9,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from harness.config import onyx_home
+from harness.config import onyx_home, private_folder
 from harness.confinement.policy import Permissions
 from harness.confinement.workspace import Workspace
 from harness.errors import ToolError
@@ -97,7 +97,7 @@ def _install(project: Project, name: str, source: str, top: Path) -> Installed:
     if not top.is_dir():
         raise ToolError(f"{source} is neither a folder nor a git URL.")
     installed = Installed(name)
-    target = onyx_home() / "packs" / name
+    target = private_folder("packs") / name  # Its source may be an address with a token in it.
     tree = _collect(top, target, installed)
     if not installed.skills:
         raise ToolError("\n".join([f"{source} holds no skill that loads.", *installed.problems]))

@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     def command(action: Callable[[argparse.Namespace], int | None], purpose: str) -> argparse.ArgumentParser:
         added = actions.add_parser(action.__name__[1:], help=purpose, description=purpose)
         added.set_defaults(action=action)
-        added.add_argument("--json", action="store_true", help="print JSON")
+        added.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print JSON")
         return added
 
     command(_status, "say what is switched on, scheduled and waiting")

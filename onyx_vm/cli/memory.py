@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from harness.learned.changes import Draft, settle
+from harness.learned.changes import Draft, locked, settle
 from harness.learned.folders import CHAT, Project
 from harness.learned.history import PERSON
 from harness.memory.notes import TARGETS, Notes, Target
@@ -28,7 +28,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
             action.add_argument("--user", action="store_true", help="your profile, which every project sees")
         return action
 
-    command("list", "show the entries", aliases=("show",)).add_argument("--json", action="store_true")
+    command("list", "show the entries", aliases=("show",)).add_argument(
+        "--json", action="store_true", default=argparse.SUPPRESS
+    )
     command("add", "add an entry", "text")
     command("replace", "replace the one entry that holds OLD", "old", "text")
     command("remove", "remove the one entry that holds OLD", "old")
@@ -40,7 +42,8 @@ def main(args: argparse.Namespace) -> int:
     if args.action == "list":
         _list(project, args.agent, args.json)
     elif args.action == "path":
-        project.agent(args.agent).mkdir(parents=True, exist_ok=True)
+        with locked():
+            project.agent(args.agent).mkdir(parents=True, exist_ok=True)
         print(project.agent(args.agent))
     else:
         target: Target = "user" if args.user else "notes"

@@ -15,7 +15,7 @@ SHOWN_CHARS = 80
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(action=_list)
+    parser.set_defaults(action=_list, json=False)
     actions = parser.add_subparsers(metavar="list|show|add|update|remove")
     listing = actions.add_parser("list", help="list the skills, and report those that cannot load")
     show = actions.add_parser("show", help="print a skill")
@@ -38,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     ):
         command.set_defaults(action=action)
     for command in (parser, listing, show):
-        command.add_argument("--json", action="store_true", help="print JSON")
+        command.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print JSON")
 
 
 def main(args: argparse.Namespace) -> int:

@@ -44,3 +44,9 @@ def test_a_broken_config_role_or_store_is_named(project, home, server):
     (home / "config.toml").write_text("model = ")
     done, found = doctor(project)
     assert (done.code, found["config"][0], found["program sandbox"][0]) == (1, "problem", "ok")
+
+
+def test_what_the_system_refuses_is_no_traceback(project, home):
+    (home / "credentials").write_text("A file, where a folder belongs.")
+    done = project.onyx("logout", "openai")
+    assert done.code == 2 and done.err.startswith(f"onyx logout: {home}/credentials: File exists.")

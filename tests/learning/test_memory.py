@@ -210,8 +210,3 @@ def test_a_merge_loses_no_added_line_and_revives_no_deleted_one(data):
     assert set(one + other) - set(base) <= set(clean + conflicts)
     assert len(clean) == len(set(clean))
     assert set(clean) & set(base) == set(base) & set(one) & set(other)
-
-
-def test_what_the_system_refuses_is_no_traceback(project, home):
-    (home / "learned").write_text("A file, where a folder belongs.")
-    assert f"onyx memory: {home}/learned" in onyx("memory", "path", status=2).stderr

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -242,3 +243,18 @@ async def test_a_bad_update_leaves_what_worked(project, home, tmp_path):
     with pytest.raises(ToolError, match="--name"):
         await add_pack(project, str(put_skill(tmp_path / "else", "pack")))
     assert files_in(home / "packs") == before
+
+
+def test_what_is_learned_or_installed_is_private_in_a_home_that_is_not(project, home, tmp_path):
+    home.chmod(0o755)
+    onyx("memory", "path")
+    onyx("skills", "add", put_skill(tmp_path, "packed"))
+    assert {path.name: path.stat().st_mode & 0o777 for path in home.iterdir()} == {
+        "learned": 0o700,
+        "packs": 0o700,
+    }
+
+
+def test_json_may_come_before_the_subcommand(project):
+    for command, action in (("skills", "list"), ("memory", "list"), ("learn", "queue")):
+        assert json.loads(onyx(command, "--json", action).stdout) == onyx_json(command, action)
