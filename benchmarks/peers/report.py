@@ -26,6 +26,10 @@ program, so each call crosses into the guest. The peers use Chat Completions on 
 transport, except at process start and under "default settings"; a lone Agno agent uses its blocking API,
 which is cheaper still. The floors have no validation or retries: an aiohttp loop, and a SQLite commit.
 
+The 20,000 deltas come as fast as the server can write them, so each system reads many at once. At a model's
+pace every system pays more for each, to wake up. The peers hand each delta to the caller, and Onyx's loop
+hands it to the host, which does not show it.
+
 What is on disk when a step or a round returns:
 
 - **Onyx, a step:** a state update is committed to SQLite, so it survives `kill -9`. A checkpoint is committed
