@@ -13,7 +13,7 @@ from harness.errors import Refused, ToolError
 from harness.messages import Image
 from harness.tools import http
 from harness.tools.addresses import is_allowed, is_public
-from harness.tools.files import MAX_IMAGE_BYTES, image_type
+from harness.tools.files import as_image
 from harness.tools.settings import WebSettings
 
 MAX_PAGE_BYTES = 5_000_000
@@ -71,8 +71,8 @@ async def _get(url: httpx.URL, settings: WebSettings) -> tuple[httpx.Response, b
 
 async def _readable(url: str, response: httpx.Response, body: bytes) -> str | Image:
     declared = response.headers.get("content-type", "").lower()
-    if (kind := image_type(body)) and len(body) <= MAX_IMAGE_BYTES:
-        return Image(kind, body)
+    if image := as_image(body):
+        return image
     if "html" in declared and (meta := _META_CHARSET.search(body[:2048])):
         response.default_encoding = meta[1].decode()  # The header's own comes first.
     try:

@@ -1,12 +1,9 @@
 """read_file, write_file and edit_file, and the plain blocking functions that programs use."""
 
 import codecs
-import fnmatch
 import itertools
-import math
 import os
 import re
-from pathlib import PurePosixPath
 from typing import Annotated, BinaryIO
 
 from msgspec import Meta
@@ -15,16 +12,13 @@ from harness.confinement.workspace import Workspace
 from harness.errors import ToolError
 from harness.messages import Image
 from harness.redaction import REDACTED, redact
-from harness.tools import edit
+from harness.tools import edit, patterns
 from harness.tools.access import MAX_FILE_BYTES, explained, locate
 from harness.tools.base import Tool, ToolOutput, tool
 
 PAGE_BYTES = 50_000
 MAX_SKIPPED_BYTES = 2_000_000_000
 MAX_IMAGE_BYTES = 3_750_000  # 5 MB in base64, the lowest limit among the vendors.
-MAX_FOUND = 1_000_000
-MAX_ALTERNATIVES = 100
-
 _HEAD_BYTES = 8192
 _IMAGE_SIGNATURES = {
     "image/png": rb"\x89PNG\r\n",
@@ -90,8 +84,8 @@ def read_text(workspace: Workspace, path: str) -> str:
 def read_image(workspace: Workspace, path: str) -> Image:
     with locate(workspace, path) as place:
         content = place.read(MAX_IMAGE_BYTES)
-    if kind := image_type(content):
-        return Image(kind, content)
+    if image := as_image(content):
+        return image
     raise ToolError(f"{path} is not a PNG, JPEG, GIF or WebP image.")
 
 
@@ -119,60 +113,19 @@ def find(workspace: Workspace, pattern: str) -> list[str]:
 
     As in a shell, .gitignore plays no part, and a wildcard does not match a leading dot.
     """
-    return sorted({path for each in _alternatives(pattern) for path in _matches(workspace, each)})
-
-
-def _alternatives(pattern: str) -> list[str]:
-    """`*.{a,b}` is `*.a` and `*.b`."""
-    pieces = re.split(r"\{([^{},]*,[^{}]*)\}", pattern)
-    choices = [piece.split(",") if index % 2 else [piece] for index, piece in enumerate(pieces)]
-    if math.prod(map(len, choices)) > MAX_ALTERNATIVES:
-        raise ToolError(f"Cannot match a pattern whose braces make over {MAX_ALTERNATIVES} alternatives.")
-    return ["".join(chosen) for chosen in itertools.product(*choices)]
-
-
-def _matches(workspace: Workspace, pattern: str) -> list[str]:
-    folder, rest = split_pattern(pattern)
-    parts = PurePosixPath(rest + "/*" if rest.endswith("**") else rest).parts
-    if ".." in parts:
-        raise ToolError(f"Cannot match {pattern!r}: `..` may only come before the first wildcard.")
-    dotted = [part for part in parts if part.startswith(".")]
-    found = []
-    with explained(f"match {pattern!r}"):
-        base = workspace.resolve(folder or ".")
-        for path in base.glob("/".join(parts)):
-            relative = path.relative_to(base)
-            hidden = (part for part in relative.parts if part.startswith("."))
-            if (
-                relative.parts
-                and all(any(fnmatch.fnmatchcase(part, dot) for dot in dotted) for part in hidden)
-                and (path.is_dir() if pattern.endswith("/") else path.is_file())
-                and _is_readable(workspace, str(path))
-            ):
-                found.append(str(folder / relative))
-            if len(found) > MAX_FOUND:
-                raise ValueError(f"over {MAX_FOUND:,} files match")
-    return found
-
-
-def split_pattern(pattern: str) -> tuple[str, str]:
-    """The leading folders that hold no wildcard, with their last slash, and the rest."""
-    literal = re.split(r"[*?\[{]", pattern.rstrip("/"), maxsplit=1)[0]
-    cut = literal.rfind("/") + 1
-    return pattern[:cut], pattern[cut:]
+    return sorted(
+        {path for each in patterns.alternatives(pattern) for path in patterns.matches(workspace, each)}
+    )
 
 
 def image_type(content: bytes) -> str | None:
     return next((kind for kind, start in _IMAGE_SIGNATURES.items() if re.match(start, content)), None)
 
 
-def _is_readable(workspace: Workspace, path: str) -> bool:
-    """Only a link can lead out of a folder that may be read."""
-    try:
-        workspace.resolve(path)
-    except ToolError:
-        return False
-    return True
+def as_image(content: bytes) -> Image | None:
+    """None unless it is an image that a model can be shown."""
+    kind = image_type(content)
+    return Image(kind, content) if kind and len(content) <= MAX_IMAGE_BYTES else None
 
 
 def _holds_a_secret(workspace: Workspace, path: str) -> bool:

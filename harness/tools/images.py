@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 from msgspec import Meta, Struct
 
 from harness.errors import ConfigError, ToolError
-from harness.messages import Image, Usage
+from harness.messages import Usage
 from harness.prices import Price
 from harness.providers.base import Model, Provider, Request
 from harness.tools.access import locate
 from harness.tools.base import Tool, ToolOutput, tool
-from harness.tools.files import MAX_IMAGE_BYTES, image_type
+from harness.tools.files import as_image, image_type
 
 if TYPE_CHECKING:
     from harness.confinement.workspace import Workspace
@@ -65,7 +65,7 @@ def image_tool(workspace: Workspace, settings: ImageSettings, models: Models, me
         if not (kind := image_type(content)):
             raise ToolError(f"{model.name} answered with something that is not an image.")
         await asyncio.to_thread(save, path, content)
-        shown = (Image(kind, content),) if len(content) <= MAX_IMAGE_BYTES else ()
+        shown = (image,) if (image := as_image(content)) else ()
         return ToolOutput(f"Saved {path} ({kind}, {len(content):,} bytes).", shown)
 
     def check(path: str) -> None:

@@ -15,11 +15,10 @@ from mcp.client import oauth
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types import CallToolResult, Implementation
 
-from harness.confinement.paths import within
-from harness.messages import Image
+from harness.confinement.paths import search_path
 from harness.redaction import is_secret_variable, remember
 from harness.tools.base import ToolOutput
-from harness.tools.files import MAX_IMAGE_BYTES, image_type
+from harness.tools.files import as_image
 from harness.tools.settings import OAuthClient, ServerSettings
 
 MAX_TOOLS = 1000
@@ -82,8 +81,8 @@ def output_of(result: CallToolResult) -> ToolOutput:
             texts.append(f"[{block.name}]({block.uri})")
         elif block.type == "resource":
             texts.append(getattr(block.resource, "text", f"[Binary content of {block.resource.uri}]"))
-        elif (kind := image_type(data := base64.b64decode(block.data))) and len(data) <= MAX_IMAGE_BYTES:
-            images.append(Image(kind, data))
+        elif image := as_image(data := base64.b64decode(block.data)):
+            images.append(image)
         else:
             texts.append(f"[{len(data):,} bytes of {block.mime_type}, which cannot be shown]")
     if not texts and result.structured_content is not None:
@@ -97,15 +96,10 @@ def _process(settings: ServerSettings, folder: Path, untrusted: Sequence[str]) -
     """It runs unconfined, so neither its folder nor its PATH may lead to what agents can write."""
     words = (settings.command,) if isinstance(settings.command, str) else settings.command
     command, *args = (os.path.expanduser(_expand(word)) for word in (*words, *settings.args))
-    path = os.pathsep.join(
-        entry
-        for entry in os.get_exec_path()
-        if os.path.isabs(entry) and not within(os.path.realpath(entry), untrusted)
-    )
     return mcp.StdioServerParameters(
         command=command,
         args=args,
-        env={"PATH": path, **_expand_all(settings.env)},
+        env={"PATH": os.pathsep.join(search_path(untrusted)[0]), **_expand_all(settings.env)},
         cwd=folder / os.path.expanduser(_expand(settings.cwd or "")),
     )
 

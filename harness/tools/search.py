@@ -12,7 +12,8 @@ from harness.confinement.workspace import Workspace
 from harness.errors import ToolError
 from harness.tools.access import explained
 from harness.tools.base import Tool, tool
-from harness.tools.files import PAGE_BYTES, split_pattern
+from harness.tools.files import PAGE_BYTES
+from harness.tools.patterns import as_regex, split_pattern
 from harness.tools.ripgrep import ripgrep_program, walk_options
 
 TIMEOUT_SECONDS = 120
@@ -21,7 +22,6 @@ MAX_PATTERN = 10_000
 # More than is shown is fetched, so that the same search shows the same, sorted lines.
 MAX_FETCHED_LINES = 10_000
 
-_WILDCARDS = {"**/": r"(?:[^\x00]*/)?", "**": r"[^\x00]*", "*": r"[^/\x00]*", "?": r"[^/\x00]"}
 
 Glob = Annotated[
     str,
@@ -87,21 +87,9 @@ def _command(workspace: Workspace, options: list[str], path: str, glob: str) -> 
     name = rest.rpartition("/")[2]
     if re.fullmatch(r"(?!.*\*\*)(?:[^:{}]|\{[^:{},]+(?:,[^:{},]+)*\})+", name):
         options = [*options, f"--type-add=wanted:{name}", "--type=wanted"]
-    whole_path = rf"^{re.escape(os.path.join(target, ''))}{_translate(rest)}(?:\x00|$)"
+    whole_path = rf"^{re.escape(os.path.join(target, ''))}{as_regex(rest)}(?:\x00|$)"
     keep = _ripgrep("--text", "--crlf", f"--regexp={whole_path}")
     return f"{_ripgrep(*options, *walk_options(target))} | {keep}"
-
-
-def _translate(glob: str) -> str:
-    def token(match: re.Match[str]) -> str:
-        text = match[0]
-        if len(text) > 1 and text[0] == "{":
-            return f"(?:{'|'.join(map(_translate, text[1:-1].split(',')))})"
-        if len(text) > 1 and text[0] == "[":
-            return re.sub(r"^\[!", "[^", text)
-        return _WILDCARDS.get(text) or re.escape(text[-1])
-
-    return re.sub(r"\*\*/?|\{[^{}]*\}|\[[^\[\]]+\]|\\?.", token, glob)
 
 
 def _ripgrep(*options: str) -> str:
