@@ -18,10 +18,11 @@ from harness.confinement.editable import worktree_imports
 from harness.confinement.git_guard import Guard
 from harness.confinement.launch import Launch
 from harness.confinement.mechanism import UNCONFINED, in_force
+from harness.confinement.paths import digest
 from harness.confinement.policy import Permissions
 from harness.confinement.processes import Process, helper_argv, piped_to
 from harness.confinement.rules import Access
-from harness.confinement.scratch import caches, digest
+from harness.confinement.scratch import caches
 from harness.confinement.workspace import Completed, Workspace, project_root
 from harness.errors import ToolError
 from onyx_sandbox.warden import CANNOT_START, NOT_FOUND, Plan

@@ -18,9 +18,8 @@ from typing import TypedDict
 from harness.confinement import git_config, snapshots
 from harness.confinement.git_config import Setting
 from harness.confinement.git_survey import DEPTH, Survey, affordable_depth, local_path, make_usable, survey
-from harness.confinement.paths import home, real, within
+from harness.confinement.paths import digest, home, real, within
 from harness.confinement.repository import CONFIGS, checked_out_at, obeyed_files, pointed_at
-from harness.confinement.scratch import digest
 from harness.confinement.snapshots import Snapshot
 
 VERSION = 1

@@ -1,5 +1,6 @@
 """Paths as plain absolute strings: every command and file call checks dozens, and pathlib is slow."""
 
+import hashlib
 import os
 import shutil
 import stat
@@ -33,6 +34,11 @@ def real(path: str) -> str:
     except (OSError, AttributeError):
         return os.path.realpath(path)
     return found if found.startswith("/") and not found.endswith(" (deleted)") else os.path.realpath(path)
+
+
+def digest(text: str) -> str:
+    """A short name for what is kept about a path. Stored folders are found by it."""
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
 
 
 def home() -> str:

@@ -3,15 +3,12 @@
 import contextlib
 import fcntl
 import glob
-import hashlib
 import os
 import tempfile
 import threading
 from collections.abc import Iterator
 
-
-def digest(text: str) -> str:
-    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
+from harness.confinement.paths import digest
 
 
 def caches() -> str:

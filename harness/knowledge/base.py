@@ -6,13 +6,13 @@ import asyncio
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
-from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from msgspec import Struct
 
 from harness.config import Settings, onyx_home
+from harness.confinement.paths import digest
 from harness.confinement.repository import repository_of
 from harness.confinement.workspace import project_root
 from harness.errors import ConfigError, ProviderError, ToolError
@@ -62,8 +62,7 @@ class Report(Struct):
 
 def stored_at(folder: Path) -> Path:
     """The file of the knowledge base of the project that `folder` is in."""
-    project = os.fsencode(project_root(folder))
-    return onyx_home() / "knowledge" / f"{sha256(project).hexdigest()[:16]}.sqlite"
+    return onyx_home() / "knowledge" / f"{digest(str(project_root(folder)))}.sqlite"
 
 
 class KnowledgeBase:

@@ -1,13 +1,12 @@
 """Where learned things live. All but the user's profile belongs to one project."""
 
-import hashlib
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from harness.config import onyx_home
+from harness.confinement.paths import digest
 from harness.confinement.workspace import project_root
 from harness.errors import ToolError
 
@@ -38,7 +37,7 @@ class Project:
     def at(cls, checkout: Path) -> Self:
         checkout = checkout.resolve()
         root = project_root(checkout)
-        key = hashlib.sha256(os.fsencode(root)).hexdigest()[:10]
+        key = digest(str(root))[:10]
         label = re.sub(r"[^\w-]", "_", root.name)[:40]
         return cls(checkout, root, learned_root() / f"{label}-{key}")
 
