@@ -6,6 +6,7 @@ from dataclasses import replace
 import httpx
 import msgspec
 
+from harness.providers.anthropic import thinking_budget
 from harness.providers.base import Conversation, Request
 from harness.providers.failures import ServerFailure
 from harness.providers.history import Json, encode
@@ -17,7 +18,6 @@ _FIELDS = (
     *("instructions", "input", "parallel_tool_calls", "reasoning", "include", "text"),
 )
 _HEADERS = ("anthropic-beta", "user-agent", "x-app", "originator")
-_LEAST_THINKING = 1_024
 
 
 class Forwarding(RemoteProvider):
@@ -48,9 +48,9 @@ class Forwarding(RemoteProvider):
         if tools := self._dialect.head(request)[0]["tools"]:
             body["tools"] = tools  # Whole: a program simplifies the schemas that it is given.
         if wanted := (body.get("thinking") or {}).get("budget_tokens"):
-            budget = min(wanted, request.max_output * 3 // 4)
-            body["thinking"] = body["thinking"] | {"budget_tokens": budget}
-            if budget < _LEAST_THINKING:
+            if budget := thinking_budget(wanted, request.max_output):
+                body["thinking"] = body["thinking"] | {"budget_tokens": budget}
+            else:
                 del body["thinking"]
                 body.pop("context_management", None)
         return encode(body)

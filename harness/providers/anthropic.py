@@ -27,6 +27,12 @@ _THINKING_BUDGETS = {"minimal": 1_024, "low": 2_048, "medium": 8_000}
 _LEAST_THINKING = 1_024
 
 
+def thinking_budget(wanted: int, max_output: int) -> int | None:
+    """It must leave room for the reply. None if that makes it less than the API takes."""
+    budget = min(wanted, max_output * 3 // 4)
+    return budget if budget >= _LEAST_THINKING else None
+
+
 class _Usage(Struct, omit_defaults=True):
     input_tokens: int | None = None
     output_tokens: int | None = None
@@ -134,10 +140,10 @@ class Anthropic(Dialect):
         output: Json = {"format": {"type": "json_schema", "schema": closed(schema)}} if schema else {}
         thinking: Json | None = None
         if (effort := request.effort) and effort != "none":
-            budget = min(_THINKING_BUDGETS.get(effort, 32_000), request.max_output * 3 // 4)
+            budget = thinking_budget(_THINKING_BUDGETS.get(effort, 32_000), request.max_output)
             if not _THINKS_ON_A_BUDGET.search(self.model):
                 thinking, output["effort"] = {"type": "adaptive"}, "low" if effort == "minimal" else effort
-            elif budget >= _LEAST_THINKING:
+            elif budget:
                 thinking = {"type": "enabled", "budget_tokens": budget}
         return {"max_tokens": request.max_output, "thinking": thinking, "output_config": output or None}
 
