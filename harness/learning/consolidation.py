@@ -37,7 +37,7 @@ class Changed(Struct):
     why: str
 
 
-class Workspace(Struct):
+class TidiedFiles(Struct):
     files: list[NewFile]
     changed: list[Changed] = []
 
@@ -62,10 +62,10 @@ async def consolidate_workspace(work: Work) -> None:
     if not _needs_a_look(work, before):
         raise Skipped("nothing has changed")
 
-    def check(answer: Workspace) -> None:
+    def check(answer: TidiedFiles) -> None:
         work.trial(_judge(before, answer).action)
 
-    answer = await work.ask(WORKSPACE_TASK, shown(before), Workspace, check)
+    answer = await work.ask(WORKSPACE_TASK, shown(before), TidiedFiles, check)
     progress = work.remembering(digest(before), digest(_after(before, answer)))
     await work.settle([_judge(before, answer)], progress)
 
@@ -106,14 +106,14 @@ def _ended(text: str) -> str:
     return f"{text.strip()}\n" if text.strip() else ""
 
 
-def _after(before: dict[str, str], answer: Workspace) -> dict[str, str]:
+def _after(before: dict[str, str], answer: TidiedFiles) -> dict[str, str]:
     if unknown := [file.name for file in answer.files if file.name not in before]:
         raise ToolError(f"There is no file {unknown[0]}. There are: {', '.join(before)}.")
     changed = (file for file in answer.files if file.text.strip() != before[file.name].strip())
     return before | {file.name: _ended(file.text) for file in changed}
 
 
-def _judge(before: dict[str, str], answer: Workspace) -> Wish:
+def _judge(before: dict[str, str], answer: TidiedFiles) -> Wish:
     """It is mere tidying only if the system prompt holds the same sentences as before."""
     after = _after(before, answer)
     old = [before[name] for name in PROMPT_FILES]
