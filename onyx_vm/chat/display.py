@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable
 
-from onyx_vm.cli.output import plain, say
+from onyx_vm.console import plain, say
 from onyx_vm.trace.outline import Line
 
 

@@ -24,7 +24,7 @@ from onyx_vm.chat.display import Display
 from onyx_vm.chat.scripting import Scripting
 from onyx_vm.chat.session import Session
 from onyx_vm.chat.statements import is_whole
-from onyx_vm.cli.output import plain
+from onyx_vm.console import plain
 from onyx_vm.trace.outline import Line
 
 PRINT_SECONDS = 0.02

@@ -67,7 +67,7 @@ def _dispatch(name: str, words: list[str]) -> int:
     import resource
 
     from harness.errors import HarnessError
-    from onyx_vm.cli.output import LogHandler, say
+    from onyx_vm.console import LogHandler, say
 
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]

@@ -3,7 +3,7 @@
 import argparse
 import asyncio
 
-from onyx_vm.cli.output import print_json, print_table, say
+from onyx_vm.console import print_json, print_table, say
 from onyx_vm.service import Onyx
 from onyx_vm.signals import open_questions
 

@@ -11,7 +11,7 @@ from onyx_vm.chat import command
 from onyx_vm.chat.conversation import CLOSED, Chat
 from onyx_vm.chat.display import Display
 from onyx_vm.cli import owning
-from onyx_vm.cli.output import print_json
+from onyx_vm.console import print_json
 from onyx_vm.host.control import POLL_SECONDS
 from onyx_vm.protocol import Failure
 from onyx_vm.records import Outcome

@@ -4,7 +4,7 @@ import argparse
 
 from onyx_vm.check import gather, problems_in
 from onyx_vm.check.stubs import FOLDER, write_stubs
-from onyx_vm.cli.output import plain, print_json, say
+from onyx_vm.console import plain, print_json, say
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

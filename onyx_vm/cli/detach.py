@@ -5,7 +5,7 @@ import os
 import sys
 
 from harness.config import onyx_home
-from onyx_vm.cli.output import print_json, say
+from onyx_vm.console import print_json, say
 
 _STARTED = "ONYX_DETACHED_FD"
 

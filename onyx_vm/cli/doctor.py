@@ -20,8 +20,8 @@ from harness.errors import ConfigError, HarnessError, ProviderError
 from harness.providers.catalog import Models
 from harness.providers.vendors import Vendor
 from harness.redaction import redact
-from onyx_vm.cli.output import plain, print_json
 from onyx_vm.config import Config
+from onyx_vm.console import plain, print_json
 from onyx_vm.store import open_store
 
 ANSWER_SECONDS = 15

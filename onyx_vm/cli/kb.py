@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from harness.config import Settings
 from harness.knowledge.base import BATCH, KnowledgeBase
-from onyx_vm.cli.output import plain, print_json, print_table, say
+from onyx_vm.console import plain, print_json, print_table, say
 
 SKIPS_SHOWN = 20
 

@@ -15,7 +15,7 @@ from harness.learning.passes import Learner
 from harness.learning.settings import PASSES, LearningSettings
 from harness.providers.catalog import Models
 from onyx_vm.cli import owning
-from onyx_vm.cli.output import plain, print_json, print_table, say
+from onyx_vm.console import plain, print_json, print_table, say
 from onyx_vm.records import RESUMABLE
 from onyx_vm.service import Onyx, Started, Surroundings
 from onyx_vm.store.runs import LIVE, RunRecord, list_runs

@@ -8,7 +8,7 @@ import webbrowser
 from harness.errors import ConfigError
 from harness.providers.oauth import sign_in
 from onyx_vm.cli.logout import add_provider, subscription
-from onyx_vm.cli.output import say
+from onyx_vm.console import say
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from harness.errors import ConfigError
 from harness.providers.catalog import Models
 from harness.providers.credentials import forget
 from harness.providers.vendors import LOGINS, Vendor
-from onyx_vm.cli.output import say
+from onyx_vm.console import say
 
 
 def add_provider(parser: argparse.ArgumentParser) -> None:

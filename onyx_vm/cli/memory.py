@@ -8,7 +8,7 @@ from harness.learned.folders import CHAT, Project
 from harness.learned.history import PERSON
 from harness.memory.notes import TARGETS, Notes, Target
 from harness.memory.tool import edit_memory
-from onyx_vm.cli.output import plain, print_json
+from onyx_vm.console import plain, print_json
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -11,7 +11,7 @@ from harness.errors import ConfigError
 from harness.prices import Price
 from harness.providers.catalog import Models
 from harness.providers.price_list import listed_models
-from onyx_vm.cli.output import print_json, say, table_text
+from onyx_vm.console import print_json, say, table_text
 
 
 class Row(Struct):

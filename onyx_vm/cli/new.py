@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 
 from harness.errors import HarnessError
-from onyx_vm.cli.output import say
+from onyx_vm.console import say
 from onyx_vm.source.loader import SUFFIX, program_name
 
 PROGRAM = '''\

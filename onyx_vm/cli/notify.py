@@ -3,7 +3,7 @@
 import argparse
 import asyncio
 
-from onyx_vm.cli.output import say
+from onyx_vm.console import say
 from onyx_vm.service import Onyx
 
 

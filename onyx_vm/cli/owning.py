@@ -13,8 +13,8 @@ from typing import Any
 from harness.confinement.policy import Permissions
 from harness.errors import HarnessError
 from onyx_vm.cli import detach
-from onyx_vm.cli.output import plain, print_json, say
 from onyx_vm.cli.person import Person
+from onyx_vm.console import plain, print_json, say
 from onyx_vm.host.lifecycle import NotStarted
 from onyx_vm.protocol import Failure
 from onyx_vm.records import Outcome

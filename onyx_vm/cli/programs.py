@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from onyx_vm.cli.output import print_json, print_table
+from onyx_vm.console import print_json, print_table
 from onyx_vm.source.catalog import list_programs
 
 

@@ -7,7 +7,7 @@ import contextlib
 from harness.errors import HarnessError
 from onyx_vm.chat import is_session
 from onyx_vm.cli import owning
-from onyx_vm.cli.output import say
+from onyx_vm.console import say
 from onyx_vm.records import Outcome
 from onyx_vm.service import Onyx, Started, Surroundings
 from onyx_vm.store.runs import list_runs

@@ -6,7 +6,7 @@ import asyncio
 import msgspec
 
 from onyx_vm.cli import owning
-from onyx_vm.cli.output import plain, print_json, print_table
+from onyx_vm.console import plain, print_json, print_table
 from onyx_vm.records import Launch
 from onyx_vm.service import Onyx, Started, Surroundings
 

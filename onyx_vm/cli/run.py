@@ -9,7 +9,7 @@ import msgspec
 
 from harness.errors import HarnessError
 from onyx_vm.cli import owning
-from onyx_vm.cli.output import plain, print_table
+from onyx_vm.console import plain, print_table
 from onyx_vm.records import Launch
 from onyx_vm.service import Onyx, Started, Surroundings
 

@@ -5,8 +5,8 @@ import re
 import time
 
 from harness.errors import HarnessError
-from onyx_vm.cli.output import clock_time, print_json, print_table, say
 from onyx_vm.config import Config
+from onyx_vm.console import clock_time, print_json, print_table, say
 from onyx_vm.store import open_store
 from onyx_vm.store.database import SPAN
 from onyx_vm.store.runs import list_runs, prune_runs

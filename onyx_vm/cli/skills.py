@@ -9,7 +9,7 @@ from harness.learned.folders import Project
 from harness.skills.library import load_library
 from harness.skills.packs import Installed, add_pack, packs, remove_pack, update_pack
 from harness.skills.upstream import merge_clean_forks
-from onyx_vm.cli.output import plain, print_json, print_table, say
+from onyx_vm.console import plain, print_json, print_table, say
 
 SHOWN_CHARS = 80
 

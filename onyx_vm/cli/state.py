@@ -10,8 +10,8 @@ import msgspec
 from harness.confinement.workspace import project_root
 from harness.errors import HarnessError
 from onyx_vm import patches
-from onyx_vm.cli.output import clock_time, print_json, print_table, say
 from onyx_vm.config import Config
+from onyx_vm.console import clock_time, print_json, print_table, say
 from onyx_vm.protocol import MAX_STATE_BYTES, encode
 from onyx_vm.signals import misfit
 from onyx_vm.store import open_store

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from harness.config import onyx_home
 from harness.errors import HarnessError
-from onyx_vm.cli.output import print_json, say
 from onyx_vm.config import Config
+from onyx_vm.console import print_json, say
 from onyx_vm.store import open_store, shared
 from onyx_vm.store.sqlite import Sqlite
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from harness.confinement.workspace import project_root
 from harness.errors import HarnessError
-from onyx_vm.cli.output import print_json, say
 from onyx_vm.config import Config
+from onyx_vm.console import print_json, say
 from onyx_vm.store import open_store
 from onyx_vm.store.journal import Row
 from onyx_vm.store.runs import LIVE, find_run

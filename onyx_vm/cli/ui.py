@@ -6,7 +6,7 @@ import socket
 import uvicorn
 
 from harness.errors import HarnessError
-from onyx_vm.cli.output import say
+from onyx_vm.console import say
 from onyx_vm.service import Onyx
 from onyx_vm.ui.server import Site
 

@@ -12,8 +12,8 @@ from pydantic import Field
 from harness.errors import HarnessError
 from harness.tools.files import read_text, write_text
 from onyx_vm.check import problems_in
-from onyx_vm.cli.output import json_text
 from onyx_vm.cli.owning import outcome_json
+from onyx_vm.console import json_text
 from onyx_vm.guide import authoring_guide
 from onyx_vm.mcp_server.owner import Owner
 from onyx_vm.protocol import Ask, Checkpoint

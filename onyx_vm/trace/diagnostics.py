@@ -5,7 +5,7 @@ from typing import Any
 
 import structlog
 
-from onyx_vm.cli.output import LogHandler
+from onyx_vm.console import LogHandler
 
 _OURS = ("onyx_vm", "harness")
 

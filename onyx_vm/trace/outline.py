@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TextIO
 
-from onyx_vm.cli.output import plain
+from onyx_vm.console import plain
 from onyx_vm.trace.tree import Node, Tree
 from onyx_vm.trace.words import brief, counted, dollars, duration, tokens
 

@@ -8,7 +8,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from onyx_vm.cli.output import plain
+from onyx_vm.console import plain
 from onyx_vm.trace.outline import Line
 
 

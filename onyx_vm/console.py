@@ -1,4 +1,4 @@
-"""Printing for every command: results on standard output, and nothing a terminal would obey."""
+"""Printing: results on standard output, the rest on standard error, and nothing a terminal would obey."""
 
 import logging
 import re
