@@ -73,6 +73,17 @@ class Outcome(Body):
     refusals: list[str] = []
     """Flags that would have allowed something that the sandbox refused."""
 
+    def summary(self) -> dict[str, Any]:
+        """As `--json` prints it."""
+        fields = ("type", "message", "file", "line", "step", "traceback")
+        return {
+            "run": self.run,
+            "status": self.status,
+            "result": self.result,
+            "cost_usd": float(self.cost_usd),
+            "error": self.error and {name: getattr(self.error, name) for name in fields},
+        }
+
 
 class Signal(Body):
     """From another process to a run's owner."""

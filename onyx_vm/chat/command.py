@@ -17,7 +17,7 @@ from harness.errors import HarnessError
 from onyx_vm.chat.display import Display
 from onyx_vm.chat.session import Session
 from onyx_vm.cli import owning
-from onyx_vm.cli.run import positive
+from onyx_vm.cli.arguments import positive
 from onyx_vm.console import say
 from onyx_vm.records import RESUMABLE, Outcome
 from onyx_vm.service import Onyx

@@ -14,7 +14,7 @@ from harness.errors import HarnessError
 from onyx_vm.chat import is_session
 from onyx_vm.chat.background import Background, News, owner_name
 from onyx_vm.chat.display import Display
-from onyx_vm.cli.run import read_words
+from onyx_vm.cli.arguments import read_words
 from onyx_vm.host import control
 from onyx_vm.host.process import start_early
 from onyx_vm.host.run import Run

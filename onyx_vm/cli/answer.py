@@ -3,13 +3,14 @@
 import argparse
 import asyncio
 
+from onyx_vm.cli.arguments import add_run
 from onyx_vm.console import print_json, print_table, say
 from onyx_vm.service import Onyx
 from onyx_vm.signals import open_questions
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="an id, a unique prefix or `last`")
+    add_run(parser)
     parser.add_argument("value", nargs="?", metavar="VALUE", help="text, a number, yes or no, or JSON")
     parser.add_argument("--to", metavar="STEP", help="which question, if not the oldest")
     parser.add_argument("--json", action="store_true", help="list the questions as JSON")

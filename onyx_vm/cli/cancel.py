@@ -3,12 +3,13 @@
 import argparse
 import asyncio
 
+from onyx_vm.cli.arguments import add_run
 from onyx_vm.console import say
 from onyx_vm.service import Onyx
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="an id, a unique prefix or `last`")
+    add_run(parser)
 
 
 def main(args: argparse.Namespace) -> int:

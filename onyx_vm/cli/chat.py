@@ -41,7 +41,7 @@ def main(args: argparse.Namespace) -> int:
     if outcome.error and outcome.error.type == CLOSED:
         outcome = msgspec.structs.replace(outcome, status="completed", error=None)
     if args.json:
-        print_json(owning.outcome_json(outcome))
+        print_json(outcome.summary())
     return command.last_words("chat", outcome, can_continue=can_continue and outcome.status != "cancelled")
 
 

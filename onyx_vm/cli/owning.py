@@ -21,6 +21,7 @@ from onyx_vm.records import Outcome
 from onyx_vm.service import Onyx, Started, Surroundings
 from onyx_vm.source.loader import SourceError
 from onyx_vm.trace.progress import Progress
+from onyx_vm.trace.words import dollars
 
 Begin = Callable[[Onyx, Surroundings], Awaitable[Started | Outcome]]
 
@@ -135,18 +136,6 @@ def not_started(error: HarnessError) -> Outcome:
     return Outcome(None, "failed", error=failure, began_work=False)
 
 
-def outcome_json(outcome: Outcome) -> dict[str, Any]:
-    error = outcome.error
-    fields = ("type", "message", "file", "line", "step", "traceback")
-    return {
-        "run": outcome.run,
-        "status": outcome.status,
-        "result": outcome.result,
-        "cost_usd": float(outcome.cost_usd),
-        "error": error and {name: getattr(error, name) for name in fields},
-    }
-
-
 def report(outcome: Outcome, as_json: bool) -> int:
     # A terminal that has closed is why some runs stop.
     with contextlib.suppress(OSError):
@@ -154,7 +143,7 @@ def report(outcome: Outcome, as_json: bool) -> int:
             say(line)
     result = outcome.result
     if as_json:
-        print_json(outcome_json(outcome))
+        print_json(outcome.summary())
     elif isinstance(result, str):
         print(plain(result) if os.isatty(1) else result)
     elif result is not None:
@@ -180,7 +169,7 @@ def _summary(outcome: Outcome) -> list[str]:
         lines.append(f"The sandbox refused something. To allow it: {' '.join(outcome.refusals)}")
     if outcome.run is None:
         return lines
-    lines.append(f"Run {run} {outcome.status}, ${outcome.cost_usd:.4f}.")
+    lines.append(f"Run {run} {outcome.status}, {dollars(outcome.cost_usd)}.")
     if error and error.type == "Question":
         lines.append(f"Answer with: onyx answer {run} VALUE")
     if outcome.status in ("suspended", "interrupted"):

@@ -7,6 +7,7 @@ import contextlib
 from harness.errors import HarnessError
 from onyx_vm.chat import is_session
 from onyx_vm.cli import owning
+from onyx_vm.cli.arguments import add_run
 from onyx_vm.console import say
 from onyx_vm.records import Outcome
 from onyx_vm.service import Onyx, Started, Surroundings
@@ -14,7 +15,7 @@ from onyx_vm.store.runs import list_runs
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", nargs="?", metavar="RUN", help="an id, a unique prefix or `last`")
+    add_run(parser, nargs="?")
     parser.add_argument("--all", action="store_true", help="every interrupted run, side by side")
     parser.add_argument("--to", metavar="AGENT", help="let only this paused agent or program go on")
     owning.add_flags(parser)

@@ -6,13 +6,15 @@ import asyncio
 import msgspec
 
 from onyx_vm.cli import owning
+from onyx_vm.cli.arguments import add_run
 from onyx_vm.console import plain, print_json, print_table
 from onyx_vm.records import Launch
 from onyx_vm.service import Onyx, Started, Surroundings
+from onyx_vm.trace.words import dollars
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="an id, a unique prefix or `last`")
+    add_run(parser)
     parser.add_argument("--redo", action="append", default=[], metavar="STEP", help="do this step again")
     parser.add_argument("--dry-run", action="store_true", help="say what would be kept and what would run")
     parser.add_argument("--id", metavar="NAME", help="a name for the new run")
@@ -45,12 +47,12 @@ def _dry_run(args: argparse.Namespace) -> int:
         return 0
     groups = (("keep", plan.kept), ("live", plan.live), ("later", plan.later))
     rows = [
-        (verdict, each.step, each.source, f"${each.cost_usd:.4f}" if each.cost_usd else "", each.why)
+        (verdict, each.step, each.source, dollars(each.cost_usd) if each.cost_usd else "", each.why)
         for verdict, group in groups
         for each in group
     ]
     print_table(("", "STEP", "SOURCE", "COST", "WHY"), rows)
-    print(f"\nKept: {len(plan.kept)} steps. Saved: ${plan.saved_usd:.4f}.")
+    print(f"\nKept: {len(plan.kept)} steps. Saved: {dollars(plan.saved_usd)}.")
     if plan.later:
         print("A later step, also a command, runs again if it was edited or follows a live one that writes.")
     if error := outcome.error:

@@ -9,6 +9,7 @@ import msgspec
 
 from harness.errors import HarnessError
 from onyx_vm.cli import owning
+from onyx_vm.cli.arguments import positive, read_words
 from onyx_vm.console import plain, print_table
 from onyx_vm.records import Launch
 from onyx_vm.service import Onyx, Started, Surroundings
@@ -64,23 +65,6 @@ def _launch(onyx: Onyx, args: argparse.Namespace) -> Launch:
     )
 
 
-def read_words(words: list[str]) -> dict[str, str]:
-    given = {}
-    for word in words:
-        name, equals, value = word.partition("=")
-        name = name.replace("-", "_")
-        if not equals or not name.isidentifier():
-            raise HarnessError(
-                f"Write each input as name=value, not {word!r}. Quote a value that has spaces."
-            )
-        if name in given:
-            raise HarnessError(
-                f'The input {name} is given twice. Write a list as JSON: {name}=\'["a", "b"]\'.'
-            )
-        given[name] = value.encode(errors="replace").decode()
-    return given
-
-
 def _input(given: str) -> dict[str, Any]:
     try:
         text = given
@@ -93,12 +77,6 @@ def _input(given: str) -> dict[str, Any]:
     except (OSError, ValueError, RecursionError) as error:
         shown = given if given.startswith("@") else given[:60]
         raise HarnessError(f"--input {shown} must be one JSON object, in UTF-8: {error}.") from None
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
 
 
 def _describe(program: str) -> int:

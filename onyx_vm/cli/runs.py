@@ -10,6 +10,7 @@ from onyx_vm.console import clock_time, print_json, print_table, say
 from onyx_vm.store import open_store
 from onyx_vm.store.database import SPAN
 from onyx_vm.store.runs import list_runs, prune_runs
+from onyx_vm.trace.words import dollars
 
 SHOWN = 50
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800, "": 86_400}
@@ -34,6 +35,6 @@ def main(args: argparse.Namespace) -> int:
     if args.json:
         print_json([run.summary() for run in runs])
     elif args.action == "list":
-        rows = [(r.id, r.program, r.status, clock_time(r.created), f"${r.cost:.4f}", r.project) for r in runs]
+        rows = [(r.id, r.program, r.status, clock_time(r.created), dollars(r.cost), r.project) for r in runs]
         print_table(("RUN", "PROGRAM", "STATUS", "STARTED", "COST", "PROJECT"), rows)
     return 0

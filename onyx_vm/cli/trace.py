@@ -11,6 +11,7 @@ from pathlib import Path
 
 from harness.confinement.workspace import project_root
 from harness.errors import HarnessError
+from onyx_vm.cli.arguments import add_run
 from onyx_vm.config import Config
 from onyx_vm.console import print_json, say
 from onyx_vm.store import open_store
@@ -31,7 +32,7 @@ PIPE_WIDTH = 160
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", nargs="?", default="last", metavar="RUN", help="an id, a unique prefix or `last`")
+    add_run(parser, nargs="?", default="last")
     add("step", nargs="?", metavar="STEP", help="a step's path, the end of one, or an agent's name")
     add("--json", action="store_true", help="one JSON object a line")
     add("--all", action="store_true", help="fold no steps in the tree")

@@ -9,7 +9,7 @@ import contextlib
 import time
 
 from onyx_vm.cli import owning
-from onyx_vm.cli.run import positive
+from onyx_vm.cli.arguments import positive
 from onyx_vm.console import clock_time, say
 from onyx_vm.service import Onyx
 from onyx_vm.store import shared

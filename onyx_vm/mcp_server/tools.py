@@ -12,7 +12,6 @@ from pydantic import Field
 from harness.errors import HarnessError
 from harness.tools.files import read_text, write_text
 from onyx_vm.check import problems_in
-from onyx_vm.cli.owning import outcome_json
 from onyx_vm.console import json_text
 from onyx_vm.guide import authoring_guide
 from onyx_vm.mcp_server.owner import Owner
@@ -129,7 +128,7 @@ class Tools:
     def _status(self, record: RunRecord, rows: list[Row]) -> str:
         status: dict[str, Any] = {"run": record.id, "status": record.status, "cost_usd": record.cost}
         if record.outcome and record.status not in LIVE:
-            status = outcome_json(record.outcome)
+            status = record.outcome.summary()
             status["result"] = _brief(status["result"], PAGE // 2, "run_end")
             status["error"] = _brief(status["error"], PAGE // 8, "run_end")
             status["flags_that_would_allow_what_was_refused"] = record.outcome.refusals

@@ -10,10 +10,10 @@ from harness.config import Settings
 from harness.errors import HarnessError
 from harness.messages import Entry
 from harness.output import Output
+from harness.pairing import repair
 from harness.providers.base import Conversation, Request
 from harness.providers.catalog import Models
 from harness.providers.remote import request_body
-from harness.session import repair
 from harness.tools.base import Tool
 from onyx_vm.host.agent_files import EXTERNAL
 from onyx_vm.protocol import RunAgent
