@@ -19,9 +19,9 @@ from onyx_vm.service import Onyx, Permissions
 from onyx_vm.source.loader import SHIPPED, program_name
 from onyx_vm.store.journal import Row, entries_of, read_rows
 from onyx_vm.store.state import Namespace
-from onyx_vm.testing.place import Place
 from onyx_vm.testing.running import NEVER, Cues, Message, Ran
 from onyx_vm.testing.scripts import Agent, takes
+from onyx_vm.testing.stage import Stage
 
 VERSION = 1
 _SWITCHES = Permissions(net=True, ssh=True, github=True)
@@ -148,7 +148,7 @@ def replay(path: Path | str, program: str | Path | None = None) -> Ran:
             return None
         return exchange.result if exchange and exchange.result else NEVER
 
-    ran = Ran(Place(None, {}), lambda agent: _script(recording.steps, agent), 0, recording.start)
+    ran = Ran(Stage(None, {}), lambda agent: _script(recording.steps, agent), 0, recording.start)
     ran.seed, ran.stand_in = recording.seed, stand_in
     terms = {"input": recording.input, "words": recording.words, "budget": "none", "permissions": _SWITCHES}
     messages = [Message(text, after) for after, text in recording.messages]

@@ -29,8 +29,8 @@ from onyx_vm.source.loader import SourceError, locate
 from onyx_vm.store.journal import Row
 from onyx_vm.store.state import Namespace, run_scope
 from onyx_vm.testing.clock import VirtualClock, until_quiet
-from onyx_vm.testing.place import Place
 from onyx_vm.testing.scripts import Agent, Cast
+from onyx_vm.testing.stage import Stage
 
 Duration = float | timedelta
 YEAR = timedelta(days=366)
@@ -66,7 +66,7 @@ def run_program(
     stop_when: Callable[[Row], object] | None = None,
 ) -> "Ran":
     """Run a program until it ends, or nothing could move it. docs/testing.md describes each option."""
-    ran = Ran(Place(workspace, files or {}), agents, cost, start.timestamp() if start else time.time())
+    ran = Ran(Stage(workspace, files or {}), agents, cost, start.timestamp() if start else time.time())
     ran.stand_in = _scripted_commands(commands or {})
     terms = {"input": input, "budget": budget, "permissions": Permissions.of(allow, ran.workspace)}
     return ran.begin(program, terms, state or {}, Cues(answers, notify, stop_after, stop_when))
@@ -94,8 +94,8 @@ class Ran:
     outcome: Outcome
     _run: Run
 
-    def __init__(self, place: Place, agents: Any, cost: float | Mapping[str, float], start: float) -> None:
-        self.workspace = place.workspace
+    def __init__(self, stage: Stage, agents: Any, cost: float | Mapping[str, float], start: float) -> None:
+        self.workspace = stage.workspace
         self.rows: list[Row] = []
         """The journal."""
         self.state: dict[str, Any] = {}
@@ -103,7 +103,7 @@ class Ran:
         self.seed = 0
         self.stand_in: Callable[[Step], Result | None] = lambda step: None
         """Answers a request in the host's place, or with NEVER leaves it open. None has it done."""
-        self._place, self._start, self._clock = place, start, VirtualClock(start)
+        self._stage, self._start, self._clock = stage, start, VirtualClock(start)
         self._cast = Cast(agents, cost, self._fail)
         self._faults: list[Exception] = []
 
@@ -215,7 +215,7 @@ class Ran:
         self._run.stop("interrupted")
 
     def _go(self, begin: Callable[[Onyx, Surroundings], Awaitable[Started]], cues: Cues) -> "Ran":
-        with self._place.entered(self._cast.key_variables()):
+        with self._stage.entered(self._cast.key_variables()):
             try:
                 asyncio.get_running_loop()
             except RuntimeError:
