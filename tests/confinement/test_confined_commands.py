@@ -7,7 +7,8 @@ import uuid
 
 import pytest
 from support.needs import missing
-from support.sandbox import git, output, put_on_path, running, script, wait_for
+from support.project import wait_until
+from support.sandbox import git, output, put_on_path, running, script
 
 import onyx_sandbox
 from harness.confinement.commands import MAX_OUTPUT_BYTES
@@ -183,7 +184,7 @@ async def test_a_failing_sibling_cancels_the_tree_before_its_error_leaves(box):
     marker, command = sleepers()
 
     async def fail():
-        await asyncio.to_thread(wait_for, (box.root / "started").exists)
+        await asyncio.to_thread(wait_until, (box.root / "started").exists)
         raise LookupError
 
     with pytest.raises(ExceptionGroup):
@@ -218,11 +219,11 @@ def test_a_killed_host_takes_its_commands_along_and_git_is_restored(box):
     env = {**os.environ, "LINE": line, "TMPDIR": str(box.temp)}
     with subprocess.Popen([sys.executable, "-c", code], cwd=box.root, env=env) as host:
         try:
-            wait_for((box.root / "started").exists)
+            wait_until((box.root / "started").exists)
             assert running(marker) and "planted" in (box.root / ".git/config").read_text()
         finally:
             host.kill()
-    wait_for(lambda: not running(marker) and "planted" not in (box.root / ".git/config").read_text())
+    wait_until(lambda: not running(marker) and "planted" not in (box.root / ".git/config").read_text())
 
 
 async def test_a_long_lived_child_talks_over_its_starters_pipes(box, user):

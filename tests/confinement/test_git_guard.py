@@ -4,7 +4,8 @@ import subprocess
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.sandbox import git, output, script, wait_for
+from support.project import wait_until
+from support.sandbox import git, output, script
 
 from harness.confinement import git_config
 from harness.confinement.git_guard import Guard
@@ -108,9 +109,9 @@ async def test_a_worktree_cannot_be_turned_to_another_repository(box, user):
 async def test_overlapping_runs_do_not_adopt_each_others_changes(box, user, opened):
     waiting = "touch {0}; until [ -e {0}-may-end ]; do sleep 0.01; done"
     first = asyncio.create_task(plant(box, user, "arm .git/config;" + waiting.format("one")))
-    await asyncio.to_thread(wait_for, (box.root / "one").exists)
+    await asyncio.to_thread(wait_until, (box.root / "one").exists)
     second = asyncio.create_task(opened(box.root / "src").run(waiting.format("two")))
-    await asyncio.to_thread(wait_for, (box.root / "src/two").exists)
+    await asyncio.to_thread(wait_until, (box.root / "src/two").exists)
     for flag, task in (("one-may-end", first), ("src/two-may-end", second)):
         (box.root / flag).touch()
         await task

@@ -3,7 +3,8 @@ import subprocess
 import pytest
 from support.github import ME, NAME, TOKEN, GitHub
 from support.needs import program
-from support.sandbox import git, output, script, wait_for
+from support.project import wait_until
+from support.sandbox import git, output, script
 from support.sshd import lab_server
 
 from harness.errors import Refused, ToolError
@@ -30,7 +31,7 @@ async def test_ssh_and_rsync_with_a_key_then_an_agent(
     path = workspace.temp.parent / "agent"
     with subprocess.Popen(["ssh-agent", "-D", "-a", path], stdout=subprocess.DEVNULL) as agent:
         try:
-            wait_for(path.exists)
+            wait_until(path.exists)
             monkeypatch.setenv("SSH_AUTH_SOCK", str(path))
             subprocess.run(["ssh-add", "-q", user / "lab_key"], check=True)
             (user / "lab_key").unlink()

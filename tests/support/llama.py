@@ -7,7 +7,6 @@ import contextlib
 import json
 import os
 import shutil
-import socket
 import struct
 import subprocess
 import tempfile
@@ -19,6 +18,7 @@ import httpx
 from filelock import FileLock
 
 from support.needs import missing
+from support.ports import free_port
 
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHE = Path(__file__).parents[2] / ".cache"
@@ -146,8 +146,7 @@ def llama_server():
     if not program:
         missing("llama-server is not on PATH or in $ONYX_TEST_LLAMA_SERVER")
     command = [program, "--model", gguf_file(), "--jinja", "--chat-template", TEMPLATE, "--api-key", KEY]
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command += (
         f"--host 127.0.0.1 --port {port} --ctx-size {CONTEXT} --parallel 1 --threads 1 --temp 0".split()
     )

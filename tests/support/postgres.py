@@ -3,12 +3,12 @@
 import glob
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 from pathlib import Path
 
 from support.needs import missing
+from support.ports import free_port
 
 PASSWORD = "correct-horse-battery"
 
@@ -30,8 +30,7 @@ class PostgresServer:
         if self._user:
             shutil.chown(self.folder, self._user)
             shutil.chown(self.folder / "password", self._user)
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        self.port = free_port()
         self._run("initdb", "-U", "onyx", "-A", "password", "--pwfile", "password", "-E", "UTF8", "-N")
         with (self.folder / "data/postgresql.conf").open("a") as settings:
             settings.write(

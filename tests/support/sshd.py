@@ -3,10 +3,10 @@
 import contextlib
 import getpass
 import os
-import socket
 import subprocess
 
 from support.needs import program
+from support.ports import free_port
 
 
 def _keygen(path):
@@ -18,8 +18,7 @@ def lab_server(user, folder):
     """`user` is the client's home, with the key outside ~/.ssh. A session starts in `folder`."""
     _keygen(folder / "host_key")
     _keygen(user / "lab_key")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     settings = folder / "sshd_config"
     settings.write_text(
         f"ListenAddress 127.0.0.1:{port}\nHostKey {folder}/host_key\nPidFile none\nStrictModes no\n"

@@ -1,0 +1,7 @@
+import socket
+
+
+def free_port():
+    """For a server that must be told its port."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
