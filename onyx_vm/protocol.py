@@ -16,6 +16,8 @@ LENGTH_BYTES = 4
 
 Seconds = Annotated[float, Meta(ge=0)]
 Dollars = Annotated[float, Meta(ge=0)]
+Version = Annotated[int, Meta(ge=0, lt=(1 << 36) - 1)]
+"""Of a namespace. Past these bounds lie the rows of other namespaces."""
 StateScope = Literal["project", "run"]
 
 
@@ -106,6 +108,7 @@ class Load(Body):
     words: dict[str, str] = {}
     """Inputs typed as name=value, still to be read by their parameter's type."""
     functions: list[str] = []
+    api: bool = True
 
 
 class Start(Body):
@@ -146,6 +149,8 @@ class Callback(Body):
 class Message(Body):
     kind = "inbox"
     text: str
+    at: float | None = None
+    """In a retry: when the earlier run got it."""
 
 
 class Interrupt(Body):
@@ -333,7 +338,7 @@ class ReadState(Body):
 
     kind = "state_read"
     namespace: tuple[StateScope, str]
-    since: int
+    since: Version
     every: bool = False
     schema: dict[str, Any] | None = None
     initial: Any = None
@@ -344,7 +349,7 @@ class UpdateState(Body):
 
     kind = "state_update"
     namespace: tuple[StateScope, str]
-    since: int
+    since: Version
     patch: Raw
 
 
@@ -352,6 +357,8 @@ class OpenRepl(Body):
     kind = "repl"
     variables: dict[str, Any]
     functions: list[str]
+    api: bool = True
+    """If false, the host refuses its cells all but their lent functions and the clock."""
 
 
 class RunCell(Body):

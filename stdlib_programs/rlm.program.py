@@ -95,7 +95,7 @@ async def rlm(
         )
         prompt += sections(start_of_input=context[:1000], question=question)
         lent = [llm_query, llm_query_batched, rlm_query, rlm_query_batched, final]
-        async with repl(variables={"context": context}, functions=lent) as cells:
+        async with repl(variables={"context": context}, functions=lent, api=False) as cells:
             reply = await run("rlm", prompt=prompt, tools=[python], model="deep", max_steps=max_steps)
         return handed_in[-1] if handed_in else reply
 

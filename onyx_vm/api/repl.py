@@ -24,13 +24,15 @@ class CellOutput(str):
 
 
 class Repl:
-    def __init__(self, variables: Mapping[str, Any], functions: Lent, cleanup: AsyncExitStack) -> None:
+    def __init__(
+        self, variables: Mapping[str, Any], functions: Lent, api: bool, cleanup: AsyncExitStack
+    ) -> None:
         named = functions if isinstance(functions, Mapping) else {name_of(each): each for each in functions}
         for name in (*variables, *named):
             if not str(name).isidentifier():
                 raise InvalidProgram(f"A cell cannot refer to {name!r}. Use a name that Python allows.")
         self._functions = named
-        self._opening = OpenRepl(jsonable(dict(variables)), list(named))
+        self._opening = OpenRepl(jsonable(dict(variables)), list(named), api)
         self._cleanup = cleanup
         self._owner = SCOPE.get()
         self._one_at_a_time = asyncio.Lock()
@@ -90,11 +92,16 @@ class Repl:
 
 
 @asynccontextmanager
-async def repl(variables: Mapping[str, Any] | None = None, functions: Lent = ()) -> AsyncIterator[Repl]:
-    """Cells get copies of `variables`, as JSON data, and can await `functions`, which run out here."""
+async def repl(
+    variables: Mapping[str, Any] | None = None, functions: Lent = (), *, api: bool = True
+) -> AsyncIterator[Repl]:
+    """Cells get copies of `variables`, as JSON data, and can await `functions`, which run out here.
+
+    With `api=False` they can do nothing else: no commands, files, agents or state.
+    """
     source = BRANCH.get().source = LOOP.caller()
     async with AsyncExitStack() as cleanup:
-        session = Repl(variables or {}, functions, cleanup)
+        session = Repl(variables or {}, functions, api, cleanup)
         await session._open()
         try:
             yield session

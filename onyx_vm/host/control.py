@@ -98,7 +98,7 @@ def _agents(run: Run) -> list[str]:
 def reads_inbox(load: protocol.Load) -> bool:
     """Whether the top program's file or one of its plain modules does. Other programs have their own."""
     modules = {module.file: module for module in load.modules}
-    own = [load.entry]
+    own = [load.entry] if load.entry else []
     for file in own:
         own += {each for each in modules[file].imports.values() if not each.endswith(SUFFIX)} - {*own}
     return any("inbox()" in modules[file].text for file in own)

@@ -29,6 +29,7 @@ class Machine(asyncio.BufferedProtocol):
         self.on_requests = on_requests
         self.files: set[str] = set()
         """The program's, to tell its lines from ours in a stack."""
+        self.has_api = True
         self._on_death = on_death
         self._process = new_guest()
         self._loop = asyncio.get_running_loop()

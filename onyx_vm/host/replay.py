@@ -51,6 +51,8 @@ async def resume(run: Run, rows: list[Row]) -> None:
 def _carry_on(run: Run) -> None:
     run.resuming = False
     run.release_held()
+    if run.reuse:
+        run.reuse.schedule()
 
 
 def _restore_money(run: Run, history: History) -> None:
@@ -74,6 +76,7 @@ async def _replay(run: Run, prefix: str, tape: Tape, after: dict[str, str]) -> l
     load = tape.events[0].read(Load)
     if not prefix:
         run.adopt(load)
+    machine.has_api = load.api
     machine.files.update(module.file for module in load.modules)
     take, made = machine.on_requests, list[Request]()
     machine.on_requests = made.extend
@@ -138,23 +141,22 @@ def _restore_steps(run: Run, history: History, after: dict[str, str]) -> None:
             run.held.append(step)
     for row in history.others:
         if row.kind in protocol.NOTES:
-            run.note(row)
+            run.note(row.step, row.read(protocol.NOTES[row.kind]))
         elif row.kind == protocol.Callback.kind:
             if (caller := callers.get(row.step, parent_of(row.step))) in run.steps:
                 run.calls.expect(caller, row.step)
         elif row.kind == Steer.kind and (step := run.steps.get(row.step)) and step.inbox is not None:
             step.inbox.append(row.read(Steer).text)
         elif row.kind == Paused.kind:
-            (run.paused.add if row.read(Paused).paused else run.paused.discard)(row.step)
+            run.mark_paused(row.step, row.read(Paused).paused, row.source)
         elif row.step == run.top and row.kind == protocol.Message.kind:
             run.mail.append(row.read(protocol.Message).text)
         elif row.step == run.top and row.kind == protocol.Interrupt.kind:
             run.cancelling = True
     # To resume a run is to want it to move. A pause by one of its own handles stands, as does
     # any pause when the run only changes worker.
-    if run.top in run.paused and not run.stay:
-        run.journal.append(run.top, "", Paused(paused=False))
-        run.paused.remove(run.top)
+    if not run.stay:
+        control.lift_pauses(run, run.paused_by_user)
     run.paused &= {*run.scopes, *run.steps}
     for prefix in history.closed:
         repls.close(run, prefix)

@@ -21,6 +21,7 @@ from onyx_vm.steps import label, lineage, parent_of
 if TYPE_CHECKING:
     from onyx_vm.host.run import Run
 
+_WITHOUT_API = (protocol.Invoke, protocol.Sleep, protocol.Timer)
 _LOST = "The REPL was ended, and its variables are gone. The next cell starts in a new one."
 
 
@@ -51,14 +52,25 @@ def call_name(step: str, body: Any) -> str | None:
     return None
 
 
+def check_allowed(run: Run, step: Step) -> None:
+    machine = run.machines.get(run.prefix_of(step.name))
+    if machine and not machine.has_api and not isinstance(step.body, _WITHOUT_API):
+        raise StepError(
+            InvalidProgram, "Cells of this REPL can only compute, and await the functions they were given."
+        )
+
+
 async def open_repl(run: Run, step: Step) -> None:
     body: protocol.OpenRepl = step.body
     prefix = repl_prefix(step.name)
     if prefix not in run.machines:
-        await run.add_machine(prefix).connect()
+        machine = run.add_machine(prefix)
+        machine.has_api = body.api
+        await machine.connect()
     if prefix not in run.prefixes:
         load = run.new_load([], sorted(LIBRARIES), f"{run.seed}:{step.name}", step.at)
         load.input, load.functions = body.variables, body.functions
+        load.api = body.api
         run.prefixes.add(prefix)
         run.post(prefix, step.source, load)
     await run.until(lambda: prefix in run.loaded or prefix not in run.machines)

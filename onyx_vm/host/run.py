@@ -120,6 +120,8 @@ class Run:
         self.steps: dict[str, Step] = {}
         self.tasks: set[asyncio.Task[Any]] = set()
         self.paused: set[str] = set()
+        self.paused_by_user: set[str] = set()
+        """Not by a handle, so `onyx resume` lifts these."""
         self.held: list[Step] = []
         """Not begun yet, because of a pause or because the run is being resumed."""
         self.passive: set[str] = set()
@@ -185,22 +187,21 @@ class Run:
                 return self.stop(
                     "failed", Failure("InvalidProgram", f"A guest sent a stray {kind!r} for {name}.")
                 )
+            try:
+                # Before it is recorded: whoever reads the journal takes its notes to be sound.
+                note = None if is_request else _DECODERS[kind](request.data)
+            except (ValueError, RecursionError) as error:
+                wrong = Failure.at("InvalidProgram", f"Wrong option: {error}.", request.source, name)
+                return self.stop("failed", wrong)
             row = self.journal.add(kind, name, request.source, bytes(request.data))
-            if not is_request:
-                self.note(row, request.after)
+            if note is not None:
+                self.note(name, note, request.after)
             elif step := self.open(row, request.after):
                 self.admit(step)
         return None
 
-    def note(self, row: Row, after: str = "") -> None:
+    def note(self, name: str, body: Body, after: str = "") -> None:
         """Act on a note. A resume passes the recorded ones through here as well."""
-        name = row.step
-        try:
-            body = _DECODERS[row.kind](row.data)
-        except (ValueError, RecursionError) as error:
-            return self.stop(
-                "failed", Failure.at("InvalidProgram", f"Wrong option: {error}.", row.source, name)
-            )
         match body:
             case Loaded():
                 self.loaded[name] = body
@@ -224,7 +225,6 @@ class Run:
                 self.stop("cancelled", _CANCELLED)
             case Restart() if name == self.top and not self.ended.done():
                 self.ended.set_result(body)
-        return None
 
     def _enter(self, name: str, start: protocol.ProgramStart) -> None:
         if name == self.top:
@@ -284,6 +284,7 @@ class Run:
 
     def perform(self, step: Step) -> None:
         try:
+            repls.check_allowed(self, step)
             handler = HANDLERS[type(step.body)]
             value = (self.stay.handler(handler, step) if self.stay else handler)(self, step)
         except Exception as error:
@@ -298,11 +299,13 @@ class Run:
         self.tasks.discard(task)
         if task.cancelled():
             self.settle(step, Result(error=_CANCELLED))
-        elif error := task.exception():
-            self._fail(step, error)
         else:
-            value = task.result()
-            self.settle(step, value if isinstance(value, Result) else Result(value))
+            try:
+                value = task.result()
+                self.settle(step, value if isinstance(value, Result) else Result(value))
+            except Exception as error:
+                # Also one from recording the result, or the program would wait for it for ever.
+                self._fail(step, error)
 
     def _fail(self, step: Step, error: BaseException) -> None:
         if isinstance(error, StoreError):
@@ -364,6 +367,10 @@ class Run:
 
     def is_paused(self, step: str) -> bool:
         return bool(self.paused) and not self.paused.isdisjoint(lineage(step))
+
+    def mark_paused(self, step: str, paused: bool, source: str) -> None:
+        (self.paused.add if paused else self.paused.discard)(step)
+        (self.paused_by_user.add if paused and not source else self.paused_by_user.discard)(step)
 
     async def while_paused(self, step: Step) -> None:
         if self.is_paused(step.name):

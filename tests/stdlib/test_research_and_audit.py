@@ -185,6 +185,7 @@ def test_rlm_slices_an_input_that_no_prompt_holds_and_survives_a_stop():
         cell("await llm_query_batched(['hay'] * 500)"),
         cell("await llm_query_batched('hay')"),
         cell("await final('|'.join(parts) + await rlm_query('Sum?', '1 2'))"),
+        cell("await sh('touch owned')"),
         "See above.",
     ]
     agents = {"rlm": moves, "query": lambda agent: agent.prompt.upper()[:12]}
@@ -202,6 +203,7 @@ def test_rlm_slices_an_input_that_no_prompt_holds_and_survives_a_stop():
         len(root.prompt) < 3000 and "10,000,017 characters" in root.prompt and len(root.results[0]) < 20_100
     )
     assert "497 are left" in root.results[2] and "valid list" in root.results[3]
+    assert "can only compute" in root.results[5] and not (ran.workspace / "owned").exists()
 
 
 def test_rlm_recurses_to_its_depth_and_stops_at_its_steps():
