@@ -212,7 +212,8 @@ async def _program(step: str, call: Call[T], timeout: Duration | None = None, **
 
 def _listed(option: str, value: Any) -> list[Any]:
     if not isinstance(value, list | tuple):
-        raise InvalidProgram(f"{option} takes a list: write {option}=[{value!r}].")
+        shown = repr(value) if isinstance(value, str) else "…"
+        raise InvalidProgram(f"{option} takes a list, also of one: write {option}=[{shown}].")
     return list(value)
 
 

@@ -283,6 +283,11 @@ def test_commands_files_and_tools(project):
     assert "--allow-write /etc/onyx" in done.err
 
 
+def test_one_state_that_is_not_in_a_list_is_told_how(project, server):
+    done = project.run("\n@program\nasync def main(): await run(prompt='?', state=state('a', int, 0))")
+    assert "write state=[…]" in done.error["message"]
+
+
 def test_max_commands(project, home):
     (home / "config.toml").write_text("max_commands = 1")
     done = project.run("""
