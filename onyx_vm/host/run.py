@@ -232,7 +232,7 @@ class Run:
             self.scopes[name] = Scope(self.budget)
             return
         outer = self.scope_of(name)
-        budget = Budget(name, start.budget, outer.budget)
+        budget = Budget(name, start.budget, self.agents.budget_of(name))
         budget.spent = self.spent_before.pop(name, budget.spent)
         self.scopes[name] = Scope(budget, start.model or outer.model, start.on or outer.pool)
 
