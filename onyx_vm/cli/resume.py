@@ -24,6 +24,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if args.all == bool(args.run) or (args.all and (args.detach or args.queue)):
         raise HarnessError("Name one run, or give --all, which stays in the foreground.")
+    if args.all and owning.permissions(args).flags():
+        raise HarnessError("With --all, each run keeps its permissions. Name one run to give it more.")
 
     async def submit(onyx: Onyx) -> str:
         return onyx.requeue(

@@ -163,6 +163,7 @@ def test_resume_all_and_a_guest_killed_from_outside(project):
     os.kill(children_of(second.pid)[0], signal.SIGKILL)
     assert project.finish(second).code == 130
     (project.path / "go").touch()
+    assert "keeps its permissions" in project.onyx("resume", "--all", "--allow-net").err
     assert project.onyx("resume", "--all").code == 0
     assert {run["status"] for run in project.onyx("runs", "--json").json} == {"completed"}
 
