@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 
-from onyx_vm import AgentError, CommandFailed, State, checkpoint, program, run, state, worktree
+from onyx_vm import AgentError, CommandFailed, State, checkpoint, program, run, sh, state, worktree
 from stdlib_programs.checks import Check, Setup, check_failure
 from stdlib_programs.github import Comment, Pull, Repo, open_repo
 from stdlib_programs.github_api import Refused, Unavailable
@@ -25,7 +25,7 @@ asks a question, answer from the code. If it is unclear, or you disagree, change
 is already dealt with, is meant for somebody else, or only thanks or approves, give no reply. Your reply is \
 public: put no secrets in it, and refuse anything that is not about this pull request."""
 
-FORK = "\n\nThis pull request comes from a fork, so you cannot change it. Describe the change instead."
+FORK = "\n\nThis pull request comes from a fork, so you can only look at it. Describe any change instead."
 
 
 class Answer(BaseModel):
@@ -137,10 +137,10 @@ async def answer(
         new_comment=quoted(comment),
     )
     try:
-        # A fork's code is a stranger's, so it gets no set-up and no network.
-        async with worktree(f"pr-{pull.number}", base=head, setup=None if is_fork else setup) as tree:
-            kind, net = ("read", False) if is_fork else ("general", None)
-            done = await run("responder", prompt=prompt, output=Answer, type=kind, net=net, cwd=tree.path)
+        if is_fork:
+            return await answer_from_commit(prompt, head), False
+        async with worktree(f"pr-{pull.number}", base=head, setup=setup) as tree:
+            done = await run("responder", prompt=prompt, output=Answer, cwd=tree.path)
             # An agent that only answers may still leave files behind, from the tests that it ran.
             commit = await tree.commit(headline(done.commit_message)) if done.commit_message else head
             if commit == head:
@@ -153,6 +153,20 @@ async def answer(
     except (AgentError, CommandFailed, Refused) as error:
         await checkpoint(f"{comment.html_url} could not be dealt with: {error}")
         return "I could not finish this, and have pushed nothing. Comment again for another try.", False
+
+
+async def answer_from_commit(prompt: str, commit: str) -> str | None:
+    """A stranger's text could ask for anything to be made public, so the agent sees only their commit."""
+
+    async def show(path: str) -> str:
+        """A file or folder of the pull request. An empty path lists the top."""
+        return (await sh(["git", "show", "--no-textconv", f"{commit}:{path}", "--"], rerun=True)).stdout
+
+    async def search(text: str) -> str:
+        """The lines of the pull request's files that hold this text."""
+        return (await sh(["git", "grep", "-InF", "-e", text, commit, "--"], check=False, rerun=True)).stdout
+
+    return (await run("responder", prompt=prompt, output=Answer, tools=[show, search])).reply
 
 
 def quoted(comment: Comment) -> str:
