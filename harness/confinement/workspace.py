@@ -125,9 +125,9 @@ class Workspace:
         return narrowed
 
     def reading(self, *folders: Path) -> "Workspace":
-        """A copy that may also read folders of the harness's own choosing, such as a skill's."""
+        """A copy that may also read these real paths of the harness's own choosing, such as a skill's."""
         widened = copy.copy(self)
-        widened._also_readable += tuple(os.path.realpath(folder) for folder in folders)
+        widened._also_readable += tuple(map(str, folders))
         return widened
 
     def rules(self) -> Rules:

@@ -85,7 +85,7 @@ def load_library(project: Project, agent: str | None = None) -> Library:
         for folder in _children(root, library):
             try:
                 if origin == "project" and (linked or os.path.islink(folder)):
-                    check_link(folder, project)
+                    _check_link(folder, project)
                 if skill := load_skill(folder, origin):
                     library.sources[skill.name] = skill
             except ToolError as error:
@@ -115,7 +115,7 @@ def _children(root: Path, library: Library) -> Iterator[str]:
     yield from folders
 
 
-def check_link(folder: str, project: Project) -> None:
+def _check_link(folder: str, project: Project) -> None:
     """A repository must not be able to have the host read the user's files for it."""
     if not (is_inside(folder, project.root) or is_inside(folder, project.checkout)):
         raise ToolError(f"{folder} cannot load: it is a link that leaves the project. Copy it in.")

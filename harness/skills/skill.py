@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from harness import front_matter
+from harness.confinement.repository import repository_of
 from harness.errors import ToolError
 from harness.learned.files import File, Tree, is_inside, read_file, read_tree, readable
 
@@ -36,8 +37,15 @@ class Skill:
     def files(self) -> Tree:
         if not self.path:
             return {MAIN: File(render(self.name, self.description, self.trigger, self.body()).encode())}
-        # The host reads these unconfined, so only the user's own links may lead anywhere.
-        return read_tree(Path(self.path), None if self.origin == "user" else Path(self.path))
+        return read_tree(Path(self.path), _reach(self.path, self.origin))
+
+
+def _reach(folder: str, origin: Origin) -> Path:
+    """Where a skill's links may lead. The host reads them unconfined, and agents work in repositories."""
+    if origin != "user":
+        return Path(folder)
+    repository = repository_of(os.path.realpath(folder))
+    return Path(repository.top if repository else "/")
 
 
 def main_file(names: Iterable[str]) -> str | None:
@@ -53,7 +61,7 @@ def load_skill(folder: str, origin: Origin) -> Skill | None:
             if name is None:
                 return None
             path = f"{folder}/{name}"
-        if origin != "user" and os.path.islink(path) and not is_inside(path, Path(folder)):
+        if os.path.islink(path) and not is_inside(path, _reach(folder, origin)):
             raise ValueError("it is a link that leaves the skill's folder")
         return parse_skill(readable(read_file(path, MAX_MAIN_BYTES), path), folder, origin)
     except (OSError, ValueError) as error:

@@ -16,7 +16,7 @@ from harness.errors import ToolError
 from harness.learned.files import Tree, digest, is_inside, readable
 from harness.learned.folders import Project, learned_root
 from harness.skills.learned import spellings
-from harness.skills.library import SHARED_FOLDERS, check_link, load_library, made_skills
+from harness.skills.library import SHARED_FOLDERS, load_library, made_skills
 from harness.skills.skill import Skill, load_skill, main_file, relocate
 from harness.tools.base import Tool, ToolOutput, tool
 
@@ -42,6 +42,7 @@ class _Seen:
     stamp: object
     index: str
     scripted: list[Skill]
+    """With their real paths, which their scripts may read."""
 
 
 _seen: dict[tuple[Path, str | None], tuple[float, _Seen]] = {}
@@ -89,7 +90,8 @@ def _look(workspace: Workspace, agent: str | None) -> _Seen:
                 _reported.add(problem)
                 logging.getLogger(__name__).warning("%s", problem)
         listed = [skill for _, skill in sorted(library.skills.items()) if skill.listed]
-        seen = _Seen(stamp, index(listed), [skill for skill in listed if skill.scripts])
+        scripted = [replace(skill, path=os.path.realpath(skill.path)) for skill in listed if skill.scripts]
+        seen = _Seen(stamp, index(listed), scripted)
         _seen[workspace.root, agent] = (time.monotonic() + FRESH_SECONDS, seen)
     return seen
 
@@ -139,28 +141,20 @@ def _lend(skill: Skill, tree: Tree, workspace: Workspace, project: Project) -> s
     return str(folder)
 
 
-def _reader(workspace: Workspace, skill: Skill, folder: Path) -> Workspace:
-    """Where the skill's scripts can read its folder, which a command may have swapped since it was loaded."""
-    if skill.origin == "project":
-        if folder.is_relative_to(workspace.root):
-            return workspace
-        check_link(str(folder), Project.at(workspace.root))
-    return workspace.reading(folder)
-
-
 def _script_tool(workspace: Workspace, skill: Skill, name: str) -> Tool:
     path, _, description = skill.scripts[name].partition(" ")
 
     async def script(
         arguments: tuple[str, ...] = (), input: Annotated[str, Meta(description="Standard input.")] = ""
     ) -> ToolOutput:
-        folder = Path(skill.path).resolve()
-        program, reader = folder / path, _reader(workspace, skill, folder)
+        folder, program = Path(skill.path), Path(skill.path, path)
+        if os.path.realpath(folder) != skill.path:
+            raise ToolError(f"The folder of the skill {skill.name} has become a link since it was loaded.")
         if not (program.is_file() and is_inside(program, folder)):
             raise ToolError(f"The skill {skill.name} declares {path}, which is not a file in its folder.")
         interpreter = None if os.access(program, os.X_OK) else _INTERPRETERS.get(program.suffix, "sh")
         command = [*filter(None, [interpreter]), str(program), *arguments]
-        done = await reader.run(command, input=input, timeout=SCRIPT_SECONDS)
+        done = await workspace.reading(folder).run(command, input=input, timeout=SCRIPT_SECONDS)
         ending = f"Stopped after {SCRIPT_SECONDS} seconds." if done.timed_out else f"Exit status {done.code}."
         text = "\n".join(filter(None, [done.stdout, done.stderr, *done.notes]))
         return ToolOutput(f"{text}\n{ending}", is_error=done.code != 0)

@@ -136,6 +136,18 @@ async def test_a_repository_cannot_link_to_the_users_files(project, workspace, t
         await call(workspace, name="leaky", file="notes.md")
 
 
+async def test_a_users_skill_that_is_kept_in_a_repository_links_only_within_it(workspace, home, tmp_path):
+    write(tmp_path, {"user/private.txt": "private words", "project/shared.md": "shared words"})
+    git(workspace.root, "init", "-q")
+    folder = put_skill(workspace.root, "mine")
+    (home / "skills").mkdir()
+    (home / "skills/mine").symlink_to(folder)
+    await workspace.run(f"ln -s ../shared.md {tmp_path}/user/private.txt mine/")
+    assert await call(workspace, name="mine", file="shared.md") == "shared words"
+    with pytest.raises(ToolError, match="has no file"):
+        await call(workspace, name="mine", file="private.txt")
+
+
 async def test_scripts_run_confined(project, workspace, home):
     (home / "private.txt").write_text("private words")
     script = (
@@ -158,7 +170,7 @@ async def test_a_projects_skill_that_becomes_a_link_lends_nothing(project, works
     assert (await script.function({})).text.startswith("hi\n")
     folder.rename(folder.with_name("old"))
     folder.symlink_to(tmp_path / "user/private")
-    with pytest.raises(ToolError, match="a link that leaves the project"):
+    with pytest.raises(ToolError, match="has become a link"):
         await script.function({})
 
 
