@@ -42,6 +42,11 @@ class Place(Struct, omit_defaults=True):
     left_out: list[str] = []
 
 
+def branch_of(run: str) -> str:
+    """Where the changes go of a run whose workspace travels as commits."""
+    return f"onyx/{run}"
+
+
 class Launch(Struct, omit_defaults=True):
     """What a run was started with. A resume keeps it, and a retry starts from it."""
 

@@ -19,7 +19,7 @@ from harness.confinement.policy import Permissions, real_path
 from harness.confinement.workspace import Workspace
 from harness.errors import HarnessError, ToolError
 from onyx_vm.cluster.marks import WorkspaceMissing
-from onyx_vm.records import Place
+from onyx_vm.records import Place, branch_of
 
 FOLDER = "onyx-checkouts"
 GIT_SECONDS = 1800
@@ -84,10 +84,6 @@ git --git-dir=keeper diff-tree -p --binary "$1" "$2" > keeper/patch
 
 class WorkspaceIncomplete(WorkspaceMissing):
     """The run had made something that no commit holds."""
-
-
-def branch_of(run: str) -> str:
-    return f"onyx/{run}"
 
 
 async def published(workspace: Workspace, remote: str) -> Place:

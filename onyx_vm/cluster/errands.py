@@ -17,12 +17,11 @@ from harness.errors import HarnessError, ToolError
 from harness.tools.base import Tool, ToolOutput
 from onyx_vm import protocol
 from onyx_vm.cluster import jobs
-from onyx_vm.cluster.checkout import branch_of
 from onyx_vm.errors import MergeConflict
 from onyx_vm.host.run import Run
 from onyx_vm.host.step import Step, StepError
 from onyx_vm.protocol import encode
-from onyx_vm.records import RESUMABLE, Began, Launch, Outcome, Waiting
+from onyx_vm.records import RESUMABLE, Began, Launch, Outcome, Waiting, branch_of
 from onyx_vm.store import StoreError, shared
 from onyx_vm.store.postgres import Postgres
 

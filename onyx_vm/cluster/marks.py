@@ -11,7 +11,7 @@ from pathlib import Path
 
 from harness.confinement.repository import repository_of
 from harness.errors import HarnessError
-from onyx_vm.records import Launch, Place
+from onyx_vm.records import Launch, Place, branch_of
 
 
 class WorkspaceMissing(HarnessError):
@@ -58,8 +58,8 @@ def check_here(id: str, launch: Launch) -> None:
     assert place
     if place.remote:
         raise WorkspaceMissing(
-            f"The changes of run {id} are on the branch onyx/{id} of {place.remote}, and not in this folder. "
-            "Add --queue, and a worker restores them."
+            f"The changes of run {id} are on the branch {branch_of(id)} of {place.remote}, and not in this "
+            "folder. Add --queue, and a worker restores them."
         )
     try:
         with open(_file(workspace), "rb", opener=_opened) as marks:

@@ -13,12 +13,12 @@ from harness.errors import ConfigError, HarnessError
 from harness.tools.base import Tool
 from onyx_vm import protocol
 from onyx_vm.cluster import jobs, marks, queue
-from onyx_vm.cluster.checkout import Checkout, WorkspaceIncomplete, branch_of
+from onyx_vm.cluster.checkout import Checkout, WorkspaceIncomplete
 from onyx_vm.host.agents import steer
 from onyx_vm.host.run import Run
 from onyx_vm.host.step import Step
 from onyx_vm.protocol import Failure, encode
-from onyx_vm.records import Outcome
+from onyx_vm.records import Outcome, branch_of
 from onyx_vm.store.database import SPAN
 from onyx_vm.store.journal import Row
 from onyx_vm.store.postgres import Postgres

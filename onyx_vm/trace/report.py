@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 
+from onyx_vm.records import branch_of
 from onyx_vm.store.runs import LIVE
 from onyx_vm.trace.failure import Explanation, explain
 from onyx_vm.trace.outline import Line, heading, table, usage
@@ -25,7 +26,7 @@ def overview(trace: Trace, width: int, *, fold: bool = True) -> Iterator[Line]:
     if record.launch.retry_of:
         yield [(f"A retry of {record.launch.retry_of}.", "")]
     if (place := record.launch.place) and place.remote:
-        yield [(f"Its changes are on the branch onyx/{record.id} of {place.remote}.", "")]
+        yield [(f"Its changes are on the branch {branch_of(record.id)} of {place.remote}.", "")]
         if place.left_out:
             yield [(f"These are only in {place.host}: {', '.join(place.left_out)}.", "yellow")]
     if record.first_seq > 1:
