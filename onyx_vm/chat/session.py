@@ -80,7 +80,7 @@ class Session(ABC):
         """It has done all that it was told to. Orders wait in the inbox until the REPL is open."""
         run = self.run
         is_open = not run.resuming and f"{self.name}/repl" not in run.steps
-        return is_open and not self.activity and not self.background.cells and run.is_idle
+        return is_open and not self.activity and not self.background.cells and run.guests.is_idle
 
     @abstractmethod
     def take(self, row: Row, news: News | None) -> None:
@@ -137,7 +137,7 @@ class Session(ABC):
     def order(self, order: str, text: str = "") -> None:
         if len(text) > MAX_TEXT:
             raise HarnessError(f"That is over the limit of {MAX_TEXT:,} characters. Put it in a file.")
-        self.run.post(self.name, "", Message(f"/{order} {text}".encode(errors="replace").decode()))
+        self.run.guests.post(self.name, "", Message(f"/{order} {text}".encode(errors="replace").decode()))
 
     def stop(self) -> None:
         """End the turn or the cell. Background work goes on."""
@@ -154,9 +154,9 @@ class Session(ABC):
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
             self._moved.clear()
-            if self.started and (self.run.resuming or not self.run.is_idle):
+            if self.started and (self.run.resuming or not self.run.guests.is_idle):
                 # A guest may end its turn with nothing to say, and then no row comes.
-                self.run.when_idle(self._moved.set)
+                self.run.guests.when_idle(self._moved.set)
             await self._moved.wait()
 
     # The journal

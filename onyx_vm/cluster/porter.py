@@ -17,7 +17,7 @@ from onyx_vm.cluster import jobs, marks
 from onyx_vm.cluster.checkout import Checkout
 from onyx_vm.cluster.errands import Errand, Report, errand_branch
 from onyx_vm.cluster.stay import refuse_beyond
-from onyx_vm.host.agents import narrowed
+from onyx_vm.host.agent_run import narrowed
 from onyx_vm.host.effects import run_command
 from onyx_vm.protocol import RunAgent, Sh, encode
 from onyx_vm.store.postgres import Postgres

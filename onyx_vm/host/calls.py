@@ -30,7 +30,7 @@ class Calls:
     def send(self, owner: Step, name: str, call: Callback) -> asyncio.Future[tuple[Reply, str]]:
         if reply := self._replies.get(owner.name, {}).get(name):
             return reply
-        self._run.post(name, owner.source, call)
+        self._run.guests.post(name, owner.source, call)
         return self.expect(owner.name, name)
 
     async def make(self, owner: Step, name: str, call: Callback, *, interrupt: bool = False) -> Reply:
@@ -41,7 +41,7 @@ class Calls:
                 reply, after = await (asyncio.shield(pending) if interrupt else pending)
         except asyncio.CancelledError:
             if interrupt and not self._run.stopping and not pending.done():
-                self._run.post(name, owner.source, Interrupt())
+                self._run.guests.post(name, owner.source, Interrupt())
                 await asyncio.shield(pending)
             raise
         owner.live = owner.live or bool(after)

@@ -41,7 +41,7 @@ def _deliver(run: Run, target: str, text: str, source: str = "") -> None:
 
 
 def send_message(run: Run, program: str, message: Message, source: str = "") -> None:
-    run.post(program, source, message)
+    run.guests.post(program, source, message)
     if program == run.top:
         run.mail.append(message.text)
 
@@ -57,9 +57,9 @@ def set_paused(run: Run, target: str, paused: bool, source: str = "") -> None:
 
 def cancel_run(run: Run) -> None:
     run.cancelling = True
-    run.post(run.top, "", Interrupt())
+    run.guests.post(run.top, "", Interrupt())
     # After the guest has cancelled what was held, or that would begin after all.
-    run.when_idle(lambda: lift_pauses(run, run.paused))
+    run.guests.when_idle(lambda: lift_pauses(run, run.paused))
 
 
 def lift_pauses(run: Run, targets: set[str]) -> None:

@@ -31,7 +31,7 @@ class NotStarted(HarnessError):
 
 def first_load(run: Run, sources: Sources) -> Load:
     modules, launch = list(sources.modules.values()), run.launch
-    load = run.new_load(modules, sorted(sources.libraries), os.urandom(16).hex(), None)
+    load = run.guests.new_load(modules, sorted(sources.libraries), os.urandom(16).hex(), None)
     load.entry, load.name, load.input, load.words = modules[0].file, launch.name, launch.input, launch.words
     if launch.seed is not None:
         load.seed = launch.seed
@@ -45,13 +45,13 @@ async def load_program(run: Run, load: Load) -> Loaded:
     run.journal.run = None
     run.first_seq = run.journal.seq + 1
     run.adopt(load)
-    machine = run.add_machine("")
+    machine = run.guests.add("")
     machine.files.update(module.file for module in load.modules)
-    run.post("", "", load)
+    run.guests.post("", "", load)
     await machine.connect()
-    await run.until(lambda: "" in run.loaded or run.stopping)
-    if "" in run.loaded:
-        return run.loaded[""]
+    await run.until(lambda: "" in run.guests.loaded or run.stopping)
+    if "" in run.guests.loaded:
+        return run.guests.loaded[""]
     ended = run.ended.result()
     assert isinstance(ended, Outcome)
     return Loaded(error=ended.error or Failure("Interrupted", "It was stopped before it began."))
@@ -66,7 +66,7 @@ async def start(run: Run, load: Load) -> None:
     with run.journal.transaction():
         run.number = run.journal.run = create_run(run.store, run.id, run.top, run.project, run.launch).number
         run.journal.append("", "", Opened(run.id, run.launch.budget))
-        run.post(run.top, "", Start(run.reuse.earlier.started if run.reuse else None))
+        run.guests.post(run.top, "", Start(run.reuse.earlier.started if run.reuse else None))
         if run.reuse:
             run.reuse.begin()
 
@@ -79,10 +79,18 @@ async def _restart(run: Run, restart: Restart) -> None:
     load = read_rows(run.store, run.number, run.first_seq, limit=1)[0].read(Load)
     owed, run.mail = run.mail[restart.received - restart.unread :], []
     await _end_work(run)
-    for each in (run.steps, run.scopes, run.loaded, run.prefixes, run.paused, run.spent_before, run.stops):
+    for each in (
+        run.steps,
+        run.scopes,
+        run.guests.loaded,
+        run.guests.prefixes,
+        run.paused,
+        run.spent_before,
+        run.stops,
+    ):
         each.clear()
     run.agents, run.reuse, run.launch.retry_of = Agents(run), None, None
-    fresh = run.new_load(load.modules, load.libraries, os.urandom(16).hex(), None)
+    fresh = run.guests.new_load(load.modules, load.libraries, os.urandom(16).hex(), None)
     load = msgspec.structs.replace(load, seed=fresh.seed, at=fresh.at, input=restart.input, words={})
     if run.stopping:
         return None
@@ -97,7 +105,7 @@ async def _restart(run: Run, restart: Restart) -> None:
     with run.journal.transaction():
         update_run(run.store, run.number, first_seq=run.first_seq, launch=encode(run.launch))
         run.journal.append("", "", Opened(run.id, run.launch.budget, spent=run.budget.spent, recent=recent))
-        run.post(run.top, "", Start())
+        run.guests.post(run.top, "", Start())
         for text in owed:
             control.send_message(run, run.top, Message(text))
         if was_paused:
@@ -138,8 +146,8 @@ async def finish(run: Run) -> Outcome:
 
 
 async def _end_work(run: Run) -> None:
-    while run.machines:
-        run.machines.popitem()[1].close()
+    while run.guests.machines:
+        run.guests.machines.popitem()[1].close()
     for task in run.tasks:
         task.cancel()
     if run.tasks:

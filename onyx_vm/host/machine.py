@@ -24,13 +24,16 @@ class Machine(asyncio.BufferedProtocol):
     """`on_requests` gets each frame. `on_death` gets why, or None if something outside killed the guest."""
 
     def __init__(
-        self, on_requests: Callable[[list[Request]], None], on_death: Callable[[Failure | None], None]
+        self,
+        on_requests: Callable[[list[Request]], None],
+        on_turn_end: Callable[[], None],
+        on_death: Callable[[Failure | None], None],
     ) -> None:
         self.on_requests = on_requests
         self.files: set[str] = set()
         """The program's, to tell its lines from ours in a stack."""
         self.has_api = True
-        self._on_death = on_death
+        self._on_turn_end, self._on_death = on_turn_end, on_death
         self._process = new_guest()
         self._loop = asyncio.get_running_loop()
         self._transport: Any = None
@@ -87,10 +90,7 @@ class Machine(asyncio.BufferedProtocol):
         self.on_requests(requests)
         self._guests_turn = False
         self._send()
-        return self.on_turn_end()
-
-    def on_turn_end(self) -> None:
-        """Replaced by whoever waits for the guest to be idle."""
+        return self._on_turn_end()
 
     def _read_stderr(self) -> None:
         try:

@@ -29,23 +29,23 @@ async def resume(run: Run, rows: list[Row]) -> None:
     _restore_money(run, history)
     unrecorded = {}
     after: dict[str, str] = {}
-    run.prefixes |= history.closed
+    run.guests.prefixes |= history.closed
     for prefix, tape in history.tapes.items():
         if tape.events:
-            run.prefixes |= {prefix} - {""}
+            run.guests.prefixes |= {prefix} - {""}
             unrecorded[prefix] = await _replay(run, prefix, tape, after)
-            if prefix and prefix not in run.machines:
+            if prefix and prefix not in run.guests.machines:
                 history.closed.add(prefix)
                 del unrecorded[prefix]
         if run.stopping:
             return
     _restore_steps(run, history, after)
     for prefix, requests in unrecorded.items():
-        run.take(prefix, requests)
+        run.guests.take(prefix, requests)
     if not run.ended.done():
         control.take_signals(run)
     # Only once the guest has heard of a cancellation that was waiting, so that what it ends never begins.
-    run.when_idle(lambda: _carry_on(run))
+    run.guests.when_idle(lambda: _carry_on(run))
 
 
 def _carry_on(run: Run) -> None:
@@ -72,7 +72,7 @@ def _restore_money(run: Run, history: History) -> None:
 
 async def _replay(run: Run, prefix: str, tape: Tape, after: dict[str, str]) -> list[Request]:
     """Returns the requests that the guest had made, or was about to, and that were never recorded."""
-    machine = run.add_machine(prefix)
+    machine = run.guests.add(prefix)
     load = tape.events[0].read(Load)
     if not prefix:
         run.adopt(load)
@@ -84,7 +84,7 @@ async def _replay(run: Run, prefix: str, tape: Tape, after: dict[str, str]) -> l
     checked = 0
     for start in range(0, len(tape.events), BATCH):
         for row in tape.events[start : start + BATCH]:
-            machine.post(run.event(row))
+            machine.post(run.guests.event(row))
         await _idle(run)
         recorded = tape.requests[checked : checked + len(made)]
         for row, request in zip(recorded, made, strict=False):
@@ -96,7 +96,7 @@ async def _replay(run: Run, prefix: str, tape: Tape, after: dict[str, str]) -> l
         after.update((request.step, request.after) for request in made if request.after)
         checked += len(recorded)
         del made[: len(recorded)]
-    if checked < len(tape.requests) and prefix in run.machines:
+    if checked < len(tape.requests) and prefix in run.guests.machines:
         _diverged(run, prefix, tape.requests[checked], None)
     machine.on_requests = take
     return made
@@ -104,7 +104,7 @@ async def _replay(run: Run, prefix: str, tape: Tape, after: dict[str, str]) -> l
 
 async def _idle(run: Run) -> None:
     idle = asyncio.get_running_loop().create_future()
-    run.when_idle(lambda: idle.set_result(None))
+    run.guests.when_idle(lambda: idle.set_result(None))
     await asyncio.wait([idle, run.ended], return_when=asyncio.FIRST_COMPLETED)
 
 
@@ -141,7 +141,7 @@ def _restore_steps(run: Run, history: History, after: dict[str, str]) -> None:
             run.held.append(step)
     for row in history.others:
         if row.kind in protocol.NOTES:
-            run.note(row.step, row.read(protocol.NOTES[row.kind]))
+            run.guests.note(row.step, row.read(protocol.NOTES[row.kind]))
         elif row.kind == protocol.Callback.kind:
             if (caller := callers.get(row.step, parent_of(row.step))) in run.steps:
                 run.calls.expect(caller, row.step)

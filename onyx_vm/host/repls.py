@@ -53,7 +53,7 @@ def call_name(step: str, body: Any) -> str | None:
 
 
 def check_allowed(run: Run, step: Step) -> None:
-    machine = run.machines.get(run.prefix_of(step.name))
+    machine = run.guests.machines.get(run.guests.prefix_of(step.name))
     if machine and not machine.has_api and not isinstance(step.body, _WITHOUT_API):
         raise StepError(
             InvalidProgram, "Cells of this REPL can only compute, and await the functions they were given."
@@ -63,18 +63,18 @@ def check_allowed(run: Run, step: Step) -> None:
 async def open_repl(run: Run, step: Step) -> None:
     body: protocol.OpenRepl = step.body
     prefix = repl_prefix(step.name)
-    if prefix not in run.machines:
-        machine = run.add_machine(prefix)
+    if prefix not in run.guests.machines:
+        machine = run.guests.add(prefix)
         machine.has_api = body.api
         await machine.connect()
-    if prefix not in run.prefixes:
-        load = run.new_load([], sorted(LIBRARIES), f"{run.seed}:{step.name}", step.at)
+    if prefix not in run.guests.prefixes:
+        load = run.guests.new_load([], sorted(LIBRARIES), f"{run.seed}:{step.name}", step.at)
         load.input, load.functions = body.variables, body.functions
         load.api = body.api
-        run.prefixes.add(prefix)
-        run.post(prefix, step.source, load)
-    await run.until(lambda: prefix in run.loaded or prefix not in run.machines)
-    loaded = run.loaded.get(prefix)
+        run.guests.prefixes.add(prefix)
+        run.guests.post(prefix, step.source, load)
+    await run.until(lambda: prefix in run.guests.loaded or prefix not in run.guests.machines)
+    loaded = run.guests.loaded.get(prefix)
     if loaded is None or loaded.error:
         raise StepError(
             InvalidProgram,
@@ -84,7 +84,7 @@ async def open_repl(run: Run, step: Step) -> None:
 
 async def run_cell(run: Run, step: Step) -> dict[str, Any]:
     body: protocol.RunCell = step.body
-    machine = run.machines.get(repl_prefix(body.repl))
+    machine = run.guests.machines.get(repl_prefix(body.repl))
     if machine is None:
         text = f"InvalidProgram: This cell did not finish. {_LOST}\n" * (body.code is not None)
         return {"text": text, "error": "InvalidProgram", "lost": True}
@@ -116,9 +116,9 @@ async def invoke(run: Run, step: Step) -> Any:
 
 def close(run: Run, prefix: str) -> None:
     """End a REPL's guest, those that it opened, and all that they had under way."""
-    for each in [each for each in run.machines if prefix in lineage(each)]:
-        run.machines.pop(each).close()
-        run.loaded.pop(each, None)
+    for each in [each for each in run.guests.machines if prefix in lineage(each)]:
+        run.guests.machines.pop(each).close()
+        run.guests.loaded.pop(each, None)
     for name in [name for name in run.scopes if prefix in lineage(name)]:
         del run.scopes[name]
     for step in [step for name, step in run.steps.items() if prefix in lineage(name)]:

@@ -93,7 +93,8 @@ class Reuse:
             message = row.read(Message)
             message.at = message.at or row.time
             if message.at not in delivered:
-                heapq.heappush(self._due, (row.seq, next(self._order), None, partial(self._tell, message)))
+                tell: Callable[[], None] = partial(self._tell, message)
+                heapq.heappush(self._due, (row.seq, next(self._order), None, tell))
 
     def _tell(self, message: Message) -> None:
         control.send_message(self._run, self._run.top, message)
@@ -220,7 +221,7 @@ class Reuse:
     def schedule(self) -> None:
         if not self._scheduled:
             self._scheduled = True
-            self._run.when_idle(self._advance)
+            self._run.guests.when_idle(self._advance)
 
     def _advance(self) -> None:
         run, self._scheduled = self._run, False

@@ -1,22 +1,16 @@
-"""A live run: it journals what its guests ask for, has it done, and sends back the results."""
+"""A live run: the steps that its guests have asked for, from each request to its one result."""
 
 from __future__ import annotations
 
 import asyncio
 import functools
-import hashlib
 import inspect
-import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-import msgspec
-from msgspec import Raw
 
 from harness.confinement.workspace import Workspace, project_root
 from harness.errors import HarnessError
@@ -30,13 +24,12 @@ from onyx_vm.host import control, effects, permissions, repls
 from onyx_vm.host.agents import Agents
 from onyx_vm.host.budget import Budget, DailyBudget, Ledger
 from onyx_vm.host.calls import Calls
-from onyx_vm.host.history import repl_prefix
+from onyx_vm.host.guests import CANCELLED, DECODERS, Guests, Scope
 from onyx_vm.host.hook import Hook
-from onyx_vm.host.machine import Machine
 from onyx_vm.host.state import States
 from onyx_vm.host.step import Step, StepError
 from onyx_vm.host.surroundings import Surroundings
-from onyx_vm.protocol import Body, Event, Failure, Load, Loaded, Module, Request, Restart, Result, StateAt
+from onyx_vm.protocol import Body, Failure, Load, Restart, Result
 from onyx_vm.records import AgentStart, Began, Launch, Outcome, Setup, Status
 from onyx_vm.steps import lineage
 from onyx_vm.store import Database, StoreError
@@ -68,20 +61,6 @@ HANDLERS: dict[type[Body], Callable[[Run, Step], Any]] = {
 }
 """Each returns the value for its request, or a coroutine for it, or raises StepError."""
 
-_DECODERS = {
-    kind: msgspec.json.Decoder(body).decode for kind, body in (protocol.REQUESTS | protocol.NOTES).items()
-}
-_CANCELLED = Failure("Cancelled", "It was cancelled.")
-
-
-@dataclass
-class Scope:
-    """A running program."""
-
-    budget: Budget
-    model: str | None = None
-    pool: str | None = None
-
 
 class Run:
     def __init__(
@@ -103,6 +82,7 @@ class Run:
         self.journal.observers += around.observers
         self.ledger = Ledger(self.clock)
         self.budget = (DailyBudget if launch.budget.daily else Budget)("", launch.budget.dollars)
+        self.guests = Guests(self)
         self.agents: Agents = Agents(self)
         self.states: States = States(self)
         self.calls = Calls(self)
@@ -111,11 +91,6 @@ class Run:
         self.command_slots = asyncio.Semaphore(config.max_commands)
         self.file_lock = asyncio.Lock()
 
-        self.machines: dict[str, Machine] = {}
-        """By the prefix of their steps: "" for the program's guest, and one for each REPL."""
-        self.prefixes: set[str] = set()
-        """Of every REPL that was opened. A closed one's steps must not fall to the guest above it."""
-        self.loaded: dict[str, Loaded] = {}
         self.scopes: dict[str, Scope] = {}
         self.steps: dict[str, Step] = {}
         self.tasks: set[asyncio.Task[Any]] = set()
@@ -134,107 +109,10 @@ class Run:
         self.ended: asyncio.Future[Outcome | Restart] = asyncio.get_running_loop().create_future()
         self.resuming = self.stopping = self.cancelling = self.began_work = self.reads_inbox = False
         self._moved = asyncio.Event()
-        self._when_idle: list[Callable[[], object]] = []
-
-    # Guests
-
-    def add_machine(self, prefix: str) -> Machine:
-        on_death = functools.partial(repls.lost, self, prefix) if prefix else self._on_death
-        machine = self.machines[prefix] = Machine(functools.partial(self.take, prefix), on_death)
-        machine.on_turn_end = self._on_turn_end  # type: ignore[method-assign]
-        return machine
-
-    def new_load(self, modules: list[Module], libraries: list[str], seed: str, at: float | None) -> Load:
-        zone = os.environ.get("TZ") or os.path.realpath("/etc/localtime").rpartition("zoneinfo/")[2]
-        return Load(
-            modules,
-            libraries,
-            int.from_bytes(hashlib.sha256(seed.encode()).digest()[:7]),
-            at or self.clock.now(),
-            zone,
-            self.config.max_cpu_seconds,
-            self.config.max_memory_mb << 20,
-            self.launch.permissions.unconfined,
-        )
 
     def adopt(self, load: Load) -> None:
         self.seed = load.seed
         self.reads_inbox = control.reads_inbox(load)
-
-    def prefix_of(self, step: str) -> str:
-        return next((each for each in lineage(step) if each in self.prefixes), "") if self.prefixes else ""
-
-    def post(self, step: str, source: str, body: Body) -> None:
-        """Record an event, then send it."""
-        if not self.stopping:
-            row = self.journal.append(step, source, body)
-            if machine := self.machines.get(self.prefix_of(step)):
-                machine.post(self.event(row, body))
-
-    def event(self, row: Row, body: Body | None = None) -> Event:
-        if row.kind != StateAt.kind:
-            return Event(row.kind, row.step, row.time, Raw(row.data))
-        attachment = self.states.attachment(body if isinstance(body, StateAt) else row.read(StateAt))
-        return Event(row.kind, row.step, row.time, Raw(row.data), attachment)
-
-    def take(self, prefix: str, requests: list[Request]) -> None:
-        for request in requests:
-            if self.ended.done():
-                return None
-            kind, name = request.kind, request.step
-            is_request = kind in protocol.REQUESTS
-            if kind not in _DECODERS or self.prefix_of(name) != prefix or (is_request and name in self.steps):
-                return self.stop(
-                    "failed", Failure("InvalidProgram", f"A guest sent a stray {kind!r} for {name}.")
-                )
-            try:
-                # Before it is recorded: whoever reads the journal takes its notes to be sound.
-                note = None if is_request else _DECODERS[kind](request.data)
-            except (ValueError, RecursionError) as error:
-                wrong = Failure.at("InvalidProgram", f"Wrong option: {error}.", request.source, name)
-                return self.stop("failed", wrong)
-            row = self.journal.add(kind, name, request.source, bytes(request.data))
-            if note is not None:
-                self.note(name, note, request.after)
-            elif step := self.open(row, request.after):
-                self.admit(step)
-        return None
-
-    def note(self, name: str, body: Body, after: str = "") -> None:
-        """Act on a note. A resume passes the recorded ones through here as well."""
-        match body:
-            case Loaded():
-                self.loaded[name] = body
-                self.note_movement()
-            case protocol.ProgramStart():
-                self._enter(name, body)
-            case protocol.ProgramEnd() if name == self.top:
-                cancelled = body.error and self.cancelling and body.error.type == _CANCELLED.type
-                status: Status = "cancelled" if cancelled else "failed" if body.error else "completed"
-                self.stop(status, body.error, body.value)
-            case protocol.ProgramEnd():
-                self.scopes.pop(name, None)
-                self.paused.discard(name)
-            case protocol.Reply():
-                self.calls.take_reply(name, body, after)
-            case protocol.Cancel() if name in self.steps:
-                self.cancel(self.steps[name])
-            case protocol.CloseRepl():
-                repls.close(self, repl_prefix(name))
-            case Restart() if self.cancelling:
-                self.stop("cancelled", _CANCELLED)
-            case Restart() if name == self.top and not self.ended.done():
-                self.ended.set_result(body)
-
-    def _enter(self, name: str, start: protocol.ProgramStart) -> None:
-        if name == self.top:
-            self.budget.step = name
-            self.scopes[name] = Scope(self.budget)
-            return
-        outer = self.scope_of(name)
-        budget = Budget(name, start.budget, self.agents.budget_of(name))
-        budget.spent = self.spent_before.pop(name, budget.spent)
-        self.scopes[name] = Scope(budget, start.model or outer.model, start.on or outer.pool)
 
     def scope_of(self, step: str) -> Scope:
         return next((self.scopes[each] for each in lineage(step) if each in self.scopes), Scope(self.budget))
@@ -252,7 +130,7 @@ class Run:
         """Register a request. One with a wrong argument gets its error at once."""
         step = self.steps[row.step] = Step(row.step, row.source, None, row.time, after)
         try:
-            step.body = _DECODERS[row.kind](row.data)
+            step.body = DECODERS[row.kind](row.data)
         except (ValueError, RecursionError) as error:
             wrong = str(error).replace("`$.", "`")
             self.settle(step, Result(error=Failure("InvalidProgram", f"Wrong argument: {wrong}.")))
@@ -298,7 +176,7 @@ class Run:
     def _on_done(self, step: Step, task: asyncio.Task[Any]) -> None:
         self.tasks.discard(task)
         if task.cancelled():
-            self.settle(step, Result(error=_CANCELLED))
+            self.settle(step, Result(error=CANCELLED))
         else:
             try:
                 value = task.result()
@@ -321,7 +199,7 @@ class Run:
         if self.stopping or self.steps.pop(step.name, None) is None:
             return
         result.at, result.live = step.at, step.live
-        self.post(step.name, step.source, result)
+        self.guests.post(step.name, step.source, result)
         if step.task or step.inbox is not None:
             step.inbox = None
             self.calls.forget(step.name)
@@ -332,7 +210,7 @@ class Run:
 
     def cancel(self, step: Step) -> None:
         if step.task is None:
-            self.settle(step, Result(error=_CANCELLED))
+            self.settle(step, Result(error=CANCELLED))
         elif not step.task.cancelling():
             step.task.cancel()
 
@@ -389,29 +267,10 @@ class Run:
         stopped = sum(until - since for since, until in self.stops if since >= start)
         return max(0.0, self.clock.now() - start - stopped)
 
-    @property
-    def is_idle(self) -> bool:
-        return all(machine.idle for machine in self.machines.values())
-
     def is_quiet(self, *, but_for_time: bool = False) -> bool:
         """Nothing can move until another process or a person acts, or with `but_for_time`, the clock."""
         still = len(self.passive) + len(self.resting) * but_for_time
-        return still >= len(self.tasks) and self.is_idle and not self.resuming
-
-    def when_idle(self, action: Callable[[], object]) -> None:
-        self._when_idle.append(action)
-        asyncio.get_running_loop().call_soon(self._on_idle)
-
-    def _on_turn_end(self) -> None:
-        if self._when_idle:
-            # Soon, not now: futures that this turn resolved get to run their callbacks first.
-            asyncio.get_running_loop().call_soon(self._on_idle)
-
-    def _on_idle(self) -> None:
-        if self.is_idle:
-            actions, self._when_idle = self._when_idle, []
-            for action in () if self.stopping else actions:
-                action()
+        return still >= len(self.tasks) and self.guests.is_idle and not self.resuming
 
     def on_quiet(self) -> None:
         if not (self.reuse and self.reuse.on_quiet()):
@@ -440,8 +299,3 @@ class Run:
 
     def _on_store_failure(self, error: StoreError) -> None:
         self.stop("suspended", Failure("StoreError", str(error)))
-
-    def _on_death(self, failure: Failure | None) -> None:
-        if not self.ended.done():
-            killed = Failure("Killed", "The program's process was killed from outside.")
-            self.stop("failed" if failure else "interrupted", failure or killed)

@@ -12,7 +12,7 @@ from RestrictedPython.transformer import INSPECT_ATTRIBUTES, RestrictingNodeTran
 from onyx_vm.source.libraries import INSTEAD_OF_BUILTIN, is_internal
 
 AWAITED = frozenset(
-    ("ask", "checkpoint", "require", "restart", "run", "sh", "sleep", "spawn", "spending", "tool")
+    ("ask", "checkpoint", "compact", "require", "restart", "run", "sh", "sleep", "spawn", "spending", "tool")
 )
 
 

@@ -68,7 +68,7 @@ async def until_quiet(run: Run) -> None:
         looks, seq = looks + 1 if quiet and seq == run.journal.seq else 0, run.journal.seq
         if quiet:
             await asyncio.sleep(0)
-        elif run.is_idle:
+        elif run.guests.is_idle:
             await asyncio.sleep(0.002)
         else:
             await _guests_turn(run)
@@ -76,6 +76,6 @@ async def until_quiet(run: Run) -> None:
 
 async def _guests_turn(run: Run) -> None:
     over = asyncio.Future[None]()
-    run.when_idle(lambda: over.set_result(None))
+    run.guests.when_idle(lambda: over.set_result(None))
     # A guest that is ended, as at a restart, never finishes its turn.
     await asyncio.wait([over], timeout=0.05)
