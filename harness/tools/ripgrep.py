@@ -1,17 +1,21 @@
 """Where ripgrep is, and which files it walks."""
 
 import functools
+import os
 import shutil
 import sysconfig
 from pathlib import Path
 
+from harness.confinement.paths import trusted_program
 from harness.errors import ToolError
 
 
 @functools.cache
 def ripgrep_program() -> str:
-    """The one that is installed with Onyx, whose folder is often not on PATH."""
-    found = shutil.which("rg", path=sysconfig.get_path("scripts")) or shutil.which("rg")
+    """The one that is installed with Onyx, whose folder is often not on PATH. It may run unconfined."""
+    schemes = (sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user"))
+    installed = os.pathsep.join(sysconfig.get_path("scripts", scheme) for scheme in schemes)
+    found = shutil.which("rg", path=installed) or trusted_program("rg", [os.getcwd()])
     if not found:
         raise ToolError("ripgrep (rg), which comes with Onyx, is missing. Install Onyx again.")
     return str(Path(found).resolve())

@@ -2,9 +2,11 @@ import os
 import subprocess
 
 import pytest
+from support.sandbox import script
 from support.toolkit import call, write
 
 from harness.errors import Refused, ToolError
+from harness.tools.ripgrep import ripgrep_program
 
 pytestmark = pytest.mark.anyio
 
@@ -106,3 +108,11 @@ async def test_a_search_stays_inside_the_policy(workspace, root):
     for name, arguments in [("grep", {"path": "door"}), ("grep", {"glob": "../outside/*"}), ("glob", {})]:
         with pytest.raises(Refused):
             await call(workspace, name, pattern="door/*", **arguments)
+
+
+def test_ripgrep_is_never_one_that_a_command_could_have_written(root, tmp_path_factory, monkeypatch):
+    system = script(tmp_path_factory.mktemp("system") / "rg", "true")
+    monkeypatch.setenv("PATH", f"{script(root / '.venv/bin/rg', 'true').parent}:{system.parent}")
+    monkeypatch.setattr("sysconfig.get_path", lambda *_: "/nowhere")
+    monkeypatch.chdir(root)
+    assert ripgrep_program.__wrapped__() == str(system)
