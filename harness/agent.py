@@ -14,7 +14,7 @@ from harness.ending import Check, Ending, Finished, instructions
 from harness.errors import AgentStopped, ConfigError, ProviderError
 from harness.events import Compaction, Done, Event
 from harness.messages import Assistant, Entry, Summary, User, storable
-from harness.meter import Meter, Reservation, unmetered
+from harness.meter import Meter, unmetered
 from harness.output import Output
 from harness.pairing import last_round
 from harness.providers.base import Conversation, Model, Request
@@ -24,8 +24,6 @@ from harness.session import MemorySession, Session
 from harness.tokens import Size
 from harness.tools.base import Tool
 from harness.tools.runner import ToolRunner, close_calls
-
-__all__ = ["Agent", "Meter", "Reservation", "request_for", "unmetered"]
 
 FIRST_OUTPUT_LIMIT = 16_000
 """Modest, because a budget must hold back the price of all of it for every call in flight."""
