@@ -10,7 +10,7 @@ from support.sandbox import git
 from support.server import call, finish
 
 from onyx_vm import AgentBlocked, AgentFailed
-from onyx_vm.testing import Message, call, in_turn, run_program, shell, write
+from onyx_vm.testing import Message, in_turn, run_program, shell, write
 from stdlib_programs.github import read_remote
 
 ODD = "--exec=$(touch owned) `touch owned` @/etc/hostname {owner}"
