@@ -14,8 +14,6 @@ from harness.errors import HarnessError
 from harness.messages import Entry
 from harness.pairing import repair
 
-__all__ = ["JsonlSession", "MemorySession", "Session", "repair"]
-
 VERSION = 1
 
 

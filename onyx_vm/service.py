@@ -32,6 +32,7 @@ from onyx_vm.store.runs import (
     get_run,
     list_runs,
     new_run_id,
+    open_signals,
     send_signal,
     update_run,
 )
@@ -199,7 +200,9 @@ class Onyx:
                     f"Run {record.id} has ended ({record.status}). Use `onyx retry {record.id}`."
                 )
             rows = read_rows(self.store, record.number, record.first_seq)
-            check_models(rows[0].read(Load).modules, run.models, launch.model)
+            # A run must be easy to cancel, also from a terminal that lacks its key.
+            if all(signal.action != "cancel" for _, signal in open_signals(self.store, record.number)):
+                check_models(rows[0].read(Load).modules, run.models, launch.model)
             if stay:
                 await stay.arrive(run, rows)
             else:

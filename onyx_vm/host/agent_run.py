@@ -15,8 +15,8 @@ from harness.errors import ConfigError, ToolError
 from harness.events import Done, Retry, TextDelta
 from harness.messages import Assistant, Entry, Summary, ToolResult, User, storable
 from harness.output import Output
+from harness.pairing import repair
 from harness.providers.base import Conversation, Model
-from harness.session import repair
 from harness.tools.base import Tool
 from harness.tools.files import read_image
 from onyx_vm import errors

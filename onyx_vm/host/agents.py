@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from harness.errors import AgentStopped, ProviderError
 from harness.messages import Entry
-from harness.session import repair
+from harness.pairing import repair
 from onyx_vm import errors
 from onyx_vm.host.agent_files import BUILT_IN, find_agent
 from onyx_vm.host.agent_run import AgentRun

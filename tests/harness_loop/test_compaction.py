@@ -10,7 +10,7 @@ from support.server import APIS, Failure, ModelServer
 from harness import Agent, Compaction, Image, MemorySession, ProviderError, ToolOutput, Usage, User, tool
 from harness.agent import request_for
 from harness.messages import Assistant, Summary, Text, Thinking, ToolCall, ToolResult
-from harness.session import repair
+from harness.pairing import repair
 from harness.testing import call, scripted_model
 
 pytestmark = pytest.mark.anyio

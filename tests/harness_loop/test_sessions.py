@@ -11,7 +11,7 @@ from support.agents import assert_paired, echo, events_of, results_of, typed
 from harness import Agent, AgentStopped, HarnessError, Image, JsonlSession, MemorySession, Output, User, tool
 from harness.agent import request_for
 from harness.messages import Assistant, Summary, Text, ToolCall, ToolResult
-from harness.session import repair
+from harness.pairing import repair
 from harness.testing import call, scripted_model
 
 pytestmark = pytest.mark.anyio

@@ -149,7 +149,7 @@ def test_a_terminal_is_asked_and_a_permission_is_remembered(project):
     assert project.onyx("run", "main").code == 3
 
 
-def test_cancelling_a_stopped_run_runs_its_finally_and_nothing_else(project, server):
+def test_cancelling_a_stopped_run_runs_its_finally_and_nothing_else(project, server, home):
     source = """
         @program
         async def main() -> None:
@@ -161,6 +161,8 @@ def test_cancelling_a_stopped_run_runs_its_finally_and_nothing_else(project, ser
     """
     assert project.run(source).code == 3
     project.onyx("answer", "last", "yes")
+    server.configure(home, provider='api_key_env = "UNSET_KEY"')
+    assert project.onyx("resume", "last").code == 2
     assert project.onyx("cancel", "last").code == 0
     assert (project.record().status, server.count) == ("cancelled", 0) and (project.path / "cleaned").exists()
 
