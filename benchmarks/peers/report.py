@@ -32,9 +32,9 @@ hands it to the host, which does not show it.
 
 What is on disk when a step or a round returns:
 
-- **Onyx, a step:** a state update is committed to SQLite, so it survives `kill -9`. A checkpoint is committed
-  as the program goes on, before the host takes its next request. Neither waits for an fsync: one covers them
-  all, before the next model request, command or result.
+- **Onyx, a step:** it is committed to SQLite as the program goes on, before the host takes the program's
+  next request, and then survives `kill -9`. It does not wait for an fsync: one covers all steps so far,
+  before the next model request, command or result.
 - **DBOS, and a LangGraph graph with `durability="sync"`, a step:** it is committed to SQLite in WAL mode,
   with an fsync. With their fsync off they promise what Onyx does for a step. The graph's parallel nodes
   are sure to be on disk only once all have returned.

@@ -82,6 +82,10 @@ class Guests:
             if machine := self.machines.get(self.prefix_of(step)):
                 machine.post(self.event(row, body))
 
+    def end_turn(self, step: str) -> None:
+        if machine := self.machines.get(self.prefix_of(step)):
+            machine.end_turn()
+
     def event(self, row: Row, body: Body | None = None) -> Event:
         if row.kind != StateAt.kind:
             return Event(row.kind, row.step, row.time, Raw(row.data))

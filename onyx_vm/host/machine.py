@@ -38,7 +38,7 @@ class Machine(asyncio.BufferedProtocol):
         self._loop = asyncio.get_running_loop()
         self._transport: Any = None
         self._outbox: list[Event] = []
-        self._guests_turn = False
+        self._guests_turn = self._taking = False
         self._chunk = memoryview(bytearray(1 << 16))
         self._received = bytearray()
         self._stderr = ""
@@ -87,10 +87,16 @@ class Machine(asyncio.BufferedProtocol):
             return self._die(f"The program's process sent a message that makes no sense: {error}.")
         received.clear()
         self._stderr = ""
+        self._taking = True
         self.on_requests(requests)
-        self._guests_turn = False
-        self._send()
+        self.end_turn()
         return self._on_turn_end()
+
+    def end_turn(self) -> None:
+        """Send the events so far. Called while a frame is being taken, it lets the guest work meanwhile."""
+        if self._taking:
+            self._taking = self._guests_turn = False
+            self._send()
 
     def _read_stderr(self) -> None:
         try:

@@ -108,6 +108,8 @@ class States:
             run.settle(
                 step, StateAt(namespace=body.namespace, since=body.since, version=version, written=written)
             )
+            # The guest computes during the commit. Nothing that it asks for is heard before that is over.
+            run.guests.end_turn(step.name)
         if written:
             run.began_work, self._written[body.namespace] = True, version
             namespace.tidy(version, patch)

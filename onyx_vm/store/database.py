@@ -62,6 +62,10 @@ class Database(ABC):
     def query(self, sql: str, *parameters: Any) -> list[Any]:
         """Run one statement, and return its rows."""
 
+    def inserted(self, sql: str, *parameters: Any) -> bool:
+        """Run an insert that may do nothing, and say whether it added its row."""
+        return bool(self.query(f"{sql} RETURNING 1", *parameters))
+
     @abstractmethod
     def insert_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None: ...
 

@@ -60,6 +60,12 @@ class Sqlite(Database):
         except sqlite3.Error as error:
             raise self._failed(error) from None
 
+    def inserted(self, sql: str, *parameters: Any) -> bool:
+        # RETURNING builds a temporary table, which takes longer than the insert.
+        before = self._connection.total_changes
+        self.query(sql, *parameters)
+        return self._connection.total_changes > before
+
     def insert_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
         try:
             self._connection.executemany(sql, rows)

@@ -73,8 +73,8 @@ class Namespace:
 
     def write(self, since: int, patch: bytes, run: str, step: str, source: str) -> bool:
         """Add the version after `since`, unless another writer has. Call it in a transaction."""
-        sql = "INSERT INTO state VALUES (?, ?, ?, ?, ?, ?, NULL) ON CONFLICT DO NOTHING RETURNING id"
-        return bool(self.store.query(sql, self._id(since + 1), time.time(), run, step, source, patch))
+        sql = "INSERT INTO state VALUES (?, ?, ?, ?, ?, ?, NULL) ON CONFLICT DO NOTHING"
+        return self.store.inserted(sql, self._id(since + 1), time.time(), run, step, source, patch)
 
     def tidy(self, version: int, patch: bytes) -> None:
         """After a write: take a snapshot once the patches outweigh the last one, so disk stays linear."""
