@@ -1,7 +1,7 @@
 """Onyx, its peers and the bare floor on the same work, side by side. Needs Linux and a quiet machine.
 
 The first run installs the peers under .cache/peers. A run of every row at full size writes
-benchmarks/results.md and docs/images/comparison.svg; any other only prints its table.
+the table and chart of docs/performance.md; any other only prints its table.
 """
 
 import argparse
@@ -119,8 +119,9 @@ def main() -> int:
         results = Contest(server, chosen).run(1 if args.small else TRIES)
     print(text := report.markdown(results))
     if not (args.rows or args.small or args.alone):
-        (ROOT / "benchmarks/results.md").write_text(f"# Onyx beside its peers\n\n{text}")
-        (ROOT / "docs/images").mkdir(exist_ok=True)
+        page, mark = ROOT / "docs/performance.md", "<!-- compare.py -->\n"
+        before, _, after = page.read_text().split(mark)
+        page.write_text(mark.join([before, text, after]))
         (ROOT / "docs/images/comparison.svg").write_text(report.chart(results))
     return any(value is None for result in results for value in result.values.values())
 
