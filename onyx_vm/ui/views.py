@@ -5,8 +5,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from pygments.lexers.python import PythonLexer  # type: ignore[import-untyped]
-from pygments.token import Comment, Keyword, Name, Number, String  # type: ignore[import-untyped]
+from pygments.lexers.python import PythonLexer
+from pygments.token import Comment, Keyword, Name, Number, String, is_token_subtype
 
 from onyx_vm.protocol import Checkpoint
 from onyx_vm.signals import open_questions
@@ -72,7 +72,7 @@ def source(trace: Trace) -> dict[str, Any]:
 def _highlighted(text: str) -> list[list[tuple[str, str]]]:
     lines: list[list[tuple[str, str]]] = [[]]
     for _, token, piece in PythonLexer().get_tokens_unprocessed(text.removesuffix("\n")):
-        style = next((name for family, name in _TOKENS.items() if token in family), "")
+        style = next((name for family, name in _TOKENS.items() if is_token_subtype(token, family)), "")
         first, *others = piece.split("\n")
         lines[-1].append((style, first))
         lines += [[(style, other)] for other in others]
