@@ -42,6 +42,24 @@ def check_arguments(args: argparse.Namespace, kind: type[D]) -> None:
         raise HarnessError("Inputs, limits and permissions are given at `add`. Remove it, and add it again.")
 
 
+def manage(
+    triggers: Triggers,
+    kind: type[D],
+    args: argparse.Namespace,
+    add: Callable[[Triggers, argparse.Namespace], None],
+    details: Callable[[Trigger[D]], dict[str, Any]],
+) -> None:
+    match args.action:
+        case "add":
+            add(triggers, args)
+        case "remove":
+            _remove(triggers, triggers.find(kind, args.name))
+        case "approve":
+            _approve(triggers, triggers.find(kind, args.name), args.yes)
+        case _:
+            _show_list(triggers, kind, args, details)
+
+
 def launch(onyx: Onyx, args: argparse.Namespace) -> Launch:
     return onyx.launch(
         args.program,
@@ -58,7 +76,7 @@ def warn_unless_served(triggers: Triggers) -> None:
         say("Nothing is serving, so no run starts yet. Run `onyx serve`, or `onyx serve --install`.")
 
 
-def show_list(
+def _show_list(
     triggers: Triggers,
     kind: type[D],
     args: argparse.Namespace,
@@ -98,12 +116,12 @@ def _summary(triggers: Triggers, trigger: Trigger[D], details: dict[str, Any]) -
     }
 
 
-def remove(triggers: Triggers, trigger: Trigger[D]) -> None:
+def _remove(triggers: Triggers, trigger: Trigger[D]) -> None:
     triggers.delete(trigger)
     say(f"Removed the {trigger}. Its runs are kept, and one that is at work goes on.")
 
 
-def approve(triggers: Triggers, trigger: Trigger[D], without_asking: bool) -> None:
+def _approve(triggers: Triggers, trigger: Trigger[D], without_asking: bool) -> None:
     diff, texts = triggers.changes(trigger)
     if texts == trigger.definition.approved:
         return say("Its source has not changed.")

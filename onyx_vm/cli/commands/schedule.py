@@ -32,16 +32,7 @@ def main(args: argparse.Namespace) -> int:
             args, lambda onyx, options: fire_now(Triggers(onyx), args.name, options)
         )
     with Onyx() as onyx:
-        triggers = Triggers(onyx)
-        match args.action:
-            case "add":
-                _add(triggers, args)
-            case "remove":
-                shared.remove(triggers, triggers.find(Schedule, args.name))
-            case "approve":
-                shared.approve(triggers, triggers.find(Schedule, args.name), args.yes)
-            case _:
-                shared.show_list(triggers, Schedule, args, _details)
+        shared.manage(Triggers(onyx), Schedule, args, _add, _details)
     return 0
 
 

@@ -23,15 +23,7 @@ def main(args: argparse.Namespace) -> int:
     shared.check_arguments(args, Webhook)
     with Onyx() as onyx:
         triggers = Triggers(onyx)
-        match args.action:
-            case "add":
-                _add(triggers, args)
-            case "remove":
-                shared.remove(triggers, triggers.find(Webhook, args.name))
-            case "approve":
-                shared.approve(triggers, triggers.find(Webhook, args.name), args.yes)
-            case _:
-                shared.show_list(triggers, Webhook, args, lambda hook: {"address": _address(triggers, hook)})
+        shared.manage(triggers, Webhook, args, _add, lambda hook: {"address": _address(triggers, hook)})
     return 0
 
 
