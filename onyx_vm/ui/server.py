@@ -1,4 +1,8 @@
-"""The page's server. It answers only requests that have the token, and that the page could have made."""
+"""The page's server. It gives data only to requests that have the token, and that the page could have made.
+
+Each start has its own token, because an open page goes on sending it to whoever takes the port next.
+Links hold none: the browser keeps the newest, so they work again once the printed address is opened.
+"""
 
 import asyncio
 import functools
@@ -10,7 +14,7 @@ import msgspec
 import uvicorn
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import FileResponse, PlainTextResponse, Response
+from starlette.responses import FileResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from harness.errors import HarnessError
@@ -23,9 +27,7 @@ from onyx_vm.model.protocol import encode
 from onyx_vm.service import Onyx
 from onyx_vm.trace.reader import Trace
 from onyx_vm.ui import checkpoints, markup, views
-from onyx_vm.ui.address import Address
 from onyx_vm.ui.page import page
-from onyx_vm.ui.peers import is_own_account
 from onyx_vm.ui.steering import Order, obey
 
 MOST_RUNS = 10_000
@@ -68,7 +70,7 @@ class Site:
     """Use it on the thread that made `onyx`."""
 
     def __init__(self, onyx: Onyx) -> None:
-        self.token = Address.load().token
+        self.token = secrets.token_urlsafe(24)
         self._onyx = onyx
         self._project = Project.at(onyx.workspace)
         self._kept = functools.lru_cache(KEPT_TRACES)(self._open)
@@ -96,7 +98,7 @@ class Site:
 
     def _guarded(self, endpoint: Endpoint) -> Endpoint:
         async def answer(request: Request) -> Response:
-            if refusal := await self._refusal(request):
+            if refusal := self._refusal(request):
                 return PlainTextResponse(refusal, 403, _HEADERS)
             try:
                 value = await endpoint(request)
@@ -110,21 +112,21 @@ class Site:
 
         return answer
 
-    async def _refusal(self, request: Request) -> str:
+    def _refusal(self, request: Request) -> str:
         # Any port will do, so that the page works through `ssh -L`.
         host = request.headers.get("host", "")
         if host.partition(":")[0] not in _LOOPBACK:
             return "This page is served only as 127.0.0.1 or localhost."
         if request.headers.get("origin", f"http://{host}") != f"http://{host}":
             return "This request comes from another site."
-        given = request.headers.get("authorization", "").removeprefix("Bearer ")
-        if not secrets.compare_digest(
-            (given or request.query_params.get("token", "")).encode(), self.token.encode()
-        ):
-            return "Open the address that `onyx ui` printed, with its token."
-        if not await asyncio.to_thread(is_own_account, request.scope["client"], request.scope["server"]):
-            return "This page is served only to the account that started it. Log in as it, with `ssh -L`."
+        if request.scope["path"] != "/" and not self._has_token(request):
+            return "Open the address that `onyx ui` or `onyx serve` last printed. This link then works again."
         return ""
+
+    def _has_token(self, request: Request) -> bool:
+        given = request.headers.get("authorization", "").removeprefix("Bearer ")
+        given = given or request.query_params.get("token", "")
+        return secrets.compare_digest(given.encode(), self.token.encode())
 
     def _trace(self, request: Request) -> Trace:
         run, generation = self._onyx.find(request.path_params["run"]), request.query_params.get("generation")
@@ -134,7 +136,10 @@ class Site:
         """`created` is part of the cache's key, since a new run may take the id of a pruned one."""
         return self._onyx.trace(id, generation)
 
-    async def _page(self, _: Request) -> bytes:
+    async def _page(self, request: Request) -> Response | bytes:
+        """The page keeps the token in its address, so that of an earlier start must not reach it."""
+        if "token" in request.query_params and not self._has_token(request):
+            return RedirectResponse("/", 303, _HEADERS)
         return page()
 
     async def _runs(self, _: Request) -> object:

@@ -3,14 +3,24 @@
 import argparse
 import contextlib
 import socket
+from typing import Literal
 
+import msgspec
 import uvicorn
 
+from harness.atomic import write_privately
+from harness.config import onyx_home
 from harness.errors import HarnessError
 from onyx_vm.console import say
 from onyx_vm.service import Onyx
-from onyx_vm.ui.address import Address
 from onyx_vm.ui.server import Site, web_config
+
+
+class _Kept(msgspec.Struct):
+    """The port that the page first had, so that links outlast a restart."""
+
+    port: int
+    version: Literal[1] = 1
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,15 +39,17 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _listen(port: int | None) -> socket.socket:
-    kept = Address.load()
-    if port is None and kept.port:
-        with contextlib.suppress(OSError):
+    file, kept = onyx_home() / "page.json", None
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        kept = msgspec.json.decode(file.read_bytes(), type=_Kept)
+    if port is None and kept:
+        with contextlib.suppress(OSError, OverflowError):
             return socket.create_server(("127.0.0.1", kept.port))
     try:
         listener = socket.create_server(("127.0.0.1", port or 0))
     except (OSError, OverflowError) as error:
         raise HarnessError(f"Cannot listen on port {port}: {error}. Choose another --port.") from None
-    if not kept.port:
-        kept.port = listener.getsockname()[1]
-        kept.save()
+    if not kept:
+        file.parent.mkdir(0o700, parents=True, exist_ok=True)
+        write_privately(file, msgspec.json.encode(_Kept(listener.getsockname()[1])))
     return listener

@@ -1,7 +1,14 @@
 // All that the page is drawn from: the address after the #, what the server said, and what the person is doing.
 
 const isSaved = Boolean(document.getElementById("saved-overview"));
-const token = new URLSearchParams(location.search).get("token");
+
+// The token moves from the address to where every tab finds it. See server.py.
+const token = () => localStorage.getItem("token");
+const givenToken = !isSaved && new URLSearchParams(location.search).get("token");
+if (givenToken) {
+  localStorage.setItem("token", givenToken);
+  history.replaceState(null, "", `/${location.hash}`);
+}
 
 // The address says what is shown, so Back, a reload and a link all bring it back.
 const address = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
@@ -29,12 +36,12 @@ const draft = (key, initial = "") => ({
 class Unreachable extends Error {}
 
 async function api(path, query = {}, body) {
-  const options = { headers: { authorization: `Bearer ${token}` } };
+  const options = { headers: { authorization: `Bearer ${token()}` } };
   if (body) Object.assign(options, { method: "POST", body: JSON.stringify(body) });
   const response = await fetch(`/api/${path}?${new URLSearchParams(query)}`, options).catch(() => {
-    throw new Unreachable("The server does not answer. This page goes on when you start `onyx ui` again.");
+    throw new Unreachable("The server does not answer. Start `onyx ui` again, and open the address it prints.");
   });
-  if (!response.ok) throw new Error(await response.text());
+  if (!response.ok) throw new (response.status === 403 ? Unreachable : Error)(await response.text());
   return response.json();
 }
 

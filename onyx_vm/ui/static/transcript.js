@@ -53,18 +53,22 @@ function transcriptHead(run, node) {
 
 function entryView(run, step, { title, body, tone = "", images = [], request, output, has_changes }, at) {
   if (request) return isSaved ? h("p.call", title) : requestView(run, step, request, title);
-  const query = new URLSearchParams({ token, step, seq: output, generation: address().generation ?? "" });
-  const whole = { href: `/api/runs/${encodeURIComponent(run.run)}/output?${query}`, target: "_blank" };
   return block(
     title,
     [
       markup(body),
       images.map((image, number) => picture(`image ${step} ${at} ${number}`, image)),
-      output && !isSaved && h("a", whole, "Read the whole output"),
+      output && !isSaved && outputLink(run, step, output),
       has_changes && h("a", { href: linkWith({ tab: "changes", changed: step }) }, "See the changes"),
     ],
     tone,
   );
+}
+
+function outputLink(run, step, seq) {
+  const query = new URLSearchParams({ token: token(), step, seq, generation: address().generation ?? "" });
+  const href = `/api/runs/${encodeURIComponent(run.run)}/output?${query}`;
+  return h("a", { href, target: "_blank" }, "Read the whole output");
 }
 
 function requestView(run, step, number, title) {

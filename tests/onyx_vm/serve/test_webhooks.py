@@ -60,7 +60,8 @@ def test_a_post_starts_one_run_whose_result_can_be_fetched(project, serve, clien
 
     other, _, other_auth = add(project, "other")
     assert client.get(f"{other}/runs/{replies[0].json()['run']}", headers=other_auth).status_code == 404
-    assert client.get(page).status_code == 200 and client.get(page.partition("?")[0]).status_code == 403
+    assert client.get(page).status_code == 200
+    assert client.get(page.partition("?")[0] + "api/runs").status_code == 403
     project.onyx("webhook", "remove", "double")
     assert client.post(address, json={"n": 1}, headers=auth).status_code == 404
 

@@ -19,7 +19,7 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    page = browser.new_page(viewport={"width": 1400, "height": 1000})
+    page = browser.new_context(viewport={"width": 1400, "height": 1000}).new_page()
     page.set_default_timeout(60_000)
     faults, page.asked = [], []
     page.on("pageerror", lambda error: faults.append(error))
@@ -27,7 +27,7 @@ def page(browser):
     page.on("request", lambda request: page.asked.append(request.url))
     page.on("dialog", lambda dialog: dialog.accept())
     yield page
-    page.close()
+    page.context.close()
     assert not faults
 
 

@@ -71,7 +71,9 @@ def test_it_needs_the_token_and_its_own_host_and_origin(site):
             allowed | {"origin": "null"},
         ]
         for headers in refused:
-            assert client.get("/", headers=headers).status_code == 403
+            shell = client.get("/", headers=headers)
+            assert shell.status_code == (403 if headers.keys() - {"authorization"} else 200)
+            assert token not in shell.text
             assert client.get("/api/runs/failed/overview", headers=headers).status_code == 403
             assert (
                 client.post("/api/runs/failed", headers=headers, json={"action": "retry"}).status_code == 403
@@ -272,7 +274,17 @@ def test_a_link_outlasts_the_server_and_a_pruned_run_leaves_nothing(project, pag
     expect(page.get_by_role("tree")).to_contain_text("former")
     first.kill()
     expect(page.get_by_role("alert")).to_contain_text("does not answer")
-    assert project.start("ui").stdout.readline().strip() == address
+    again = project.start("ui").stdout.readline().strip()
+    # Whoever held the port in between was sent the old token.
+    assert httpx.get(address.replace("/?", "/api/runs?"), trust_env=False).status_code == 403
+    expect(page.get_by_role("alert")).to_contain_text("last printed")
+    other = page.context.new_page()
+    for link in (f"{again}#run=nightly", f"{address}#run=nightly", page.url):
+        other.goto("about:blank")
+        other.goto(link)
+        expect(other.get_by_role("tree")).to_contain_text("former")
+        assert "token" not in other.url
+    other.close()
     expect(page.get_by_role("alert")).to_be_empty()
     assert project.onyx("runs", "prune", "--older-than", "0s").code == 0
     expect(page.get_by_role("alert")).to_contain_text("There is no run")
