@@ -8,21 +8,27 @@ from harness.messages import Assistant, ToolResult, User
 from onyx_vm.model.answers import answer_command
 from onyx_vm.model.protocol import Failure
 from onyx_vm.model.records import ENTRY_KINDS, Outcome, StopReason, entries_of
+from onyx_vm.trace.causes import causes
 from onyx_vm.trace.questions import open_questions
 from onyx_vm.trace.reader import Trace
-from onyx_vm.trace.tree import Node, Tree
+from onyx_vm.trace.tree import Node
 from onyx_vm.trace.words import brief, call_text
 from onyx_vm.trace.writes import writes
 
 LINES_AROUND = 3
 LAST_CALLS = 8
 LAST_WRITES = 5
+LISTED_CAUSES = 20
 
 
 @dataclass
 class Explanation:
     error: Failure
     step: str
+    """The likeliest cause. Empty if nothing points to a step."""
+    causes: list[tuple[str, str]]
+    """Each step that may be the cause, with the evidence. Empty if there is only the error's own step."""
+    more_causes: int
     source: list[tuple[int, str]]
     traceback: str
     """Empty if it would say no more than the error and its source lines."""
@@ -35,50 +41,26 @@ def explain(trace: Trace) -> Explanation | None:
     tree, outcome = trace.tree, trace.tree.outcome
     if outcome is None or (error := outcome.error) is None or outcome.status == "cancelled":
         return None
-    node = _failed_step(tree, error)
+    found = causes(trace, tree.seq)
+    node = found[0].node if found else None
+    is_own = len(found) == 1 and found[0].node.step == error.step
     text = next((module.text for module in tree.modules if module.file == error.file), "")
     numbered = list(enumerate(text.removesuffix("\n").split("\n"), 1)) if text and error.line else []
     says_more = error.traceback.count('  File "') > 1 or "\nAlso:\n" in error.traceback
     return Explanation(
         error,
         node.step if node else "",
+        [] if is_own else [(each.node.step, each.evidence) for each in found[:LISTED_CAUSES]],
+        max(0, len(found) - LISTED_CAUSES),
         [pair for pair in numbered if abs(pair[0] - (error.line or 0)) <= LINES_AROUND],
         error.traceback if says_more else "",
-        list(_calls(trace, node))[-LAST_CALLS:] if node and node.kind == "agent" else [],
+        list(_calls(trace, node))[-LAST_CALLS:] if node and node.kind == "agent" and len(found) == 1 else [],
         [
             f"{write.name} v{write.version} by {write.step}: {'; '.join(map(str, write.changes[:3]))}"
             for write in writes(trace, LAST_WRITES)
         ],
         list(_commands(trace, outcome, error, node)),
     )
-
-
-def _failed_step(tree: Tree, error: Failure) -> Node | None:
-    """The step that raised. If the program's own code did, the step whose outcome is the likely cause."""
-    raised = next((tree.nodes[step] for step in (error.step, *error.causes) if step in tree.nodes), None)
-    if raised and raised.kind != "program":
-        return raised
-    inside = f"{raised.step}/" if raised else ""
-    ended = [
-        node
-        for node in tree.nodes.values()
-        if node.step.startswith(inside) and node.kind != "program" and not node.is_bookkeeping
-        if node.status == "failed" or (node.kind, node.status) == ("agent", "ok")
-    ]
-    if not ended:
-        return raised
-    ended.sort(key=lambda node: node.changed, reverse=True)
-    # A program that collects errors quotes them, still holds them, or raises right after their batch.
-    said = "\n".join([error.message, *error.variables])
-    collected = (
-        node for node in ended if node.error and (_is_quoted(node, said) or node.source == ended[0].source)
-    )
-    return next(collected, ended[0])
-
-
-def _is_quoted(failed: Node, text: str) -> bool:
-    kind, _, message = failed.error.partition(": ")
-    return bool(message) and (kind in text or message[:40] in text)
 
 
 def _calls(trace: Trace, agent: Node) -> Iterator[str]:

@@ -76,9 +76,13 @@ def _failure(why: Explanation, width: int) -> Iterator[Line]:
         at_fault = number == error.line
         yield [(f"{'>' if at_fault else ' '} {number:>4} │ ", "red" if at_fault else "dim"), (text, "")]
     room = max(width, 160) - 2
+    causes = [f"  {step}: {evidence}" for step, evidence in why.causes]
+    if why.more_causes:
+        causes.append(f"  and {why.more_causes:,} more")
     sections = {
         "Traceback": why.traceback.split("\n") if why.traceback else [],
         "Variables": [f"  {line}" for line in error.variables],
+        "Possible causes": causes,
         f"Last calls of {why.step}": [f"  {brief(call, room)}" for call in why.calls],
         "Last state writes": [f"  {brief(write, room)}" for write in why.writes],
     }

@@ -136,9 +136,10 @@ function resultCard({ result, summary }) {
   );
 }
 
-function failureCard({ error, step, source, traceback, writes, commands }) {
+function failureCard({ error, step, causes, more_causes, source, traceback, writes, commands }) {
   const line = ([number, text]) =>
     h(number === error.line ? "pre.chosen" : "pre", `${number}`.padStart(4), "  ", text);
+  const cause = ([name, evidence]) => h("li", stepLink(name), h("span.dim", ` ${evidence}`));
   const more = (title, text) => text && h("details", { key: title }, h("summary", title), h("pre", text));
   return h(
     "section.card.failure",
@@ -150,9 +151,12 @@ function failureCard({ error, step, source, traceback, writes, commands }) {
       h(
         "p.dim",
         error.file && lineLink(`${error.file}:${error.line}`),
-        error.file && step && " · ",
-        step && stepLink(step),
+        step && !causes.length && [error.file && " · ", stepLink(step)],
       ),
+      causes.length > 0 && [
+        h("h3", "Possible causes"),
+        h("ul", causes.map(cause), more_causes && h("li.dim", `and ${count(more_causes)} more`)),
+      ],
       more("Traceback", traceback),
       more("Variables", error.variables?.join("\n")),
       more("Last state writes", writes.join("\n")),
