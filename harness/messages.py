@@ -88,12 +88,18 @@ class Assistant(Struct, frozen=True, omit_defaults=True, tag_field="role", tag="
         return [part for part in self.parts if isinstance(part, ToolCall)]
 
 
+Colours = tuple[tuple[int, str], ...]
+"""Places in a text, in order, each with the terminal's colour code that stood there."""
+
+
 class ToolResult(Struct, frozen=True, omit_defaults=True, tag_field="role", tag="tool"):
     call_id: str
     name: str
     text: str
     images: tuple[Image, ...] = ()
     is_error: bool = False
+    colours: Colours = ()
+    """For people. No model is sent them."""
 
 
 class Summary(Struct, frozen=True, tag_field="role", tag="summary"):

@@ -127,4 +127,9 @@ class ToolRunner:
         images = output.images[: max(tokens // IMAGE.estimate, 1)]
         if len(images) < len(output.images):
             text += f"\n[Only {len(images)} of {len(output.images)} images fit. Ask for fewer at a time.]"
-        return ToolResult(call.id, call.name, text, images, output.is_error)
+        if not output.coloured:
+            return ToolResult(call.id, call.name, text, images, output.is_error)
+        from harness.tools.colours import colours_for
+
+        colours = colours_for(text, output.coloured)
+        return ToolResult(call.id, call.name, text, images, output.is_error, colours)

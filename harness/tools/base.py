@@ -22,6 +22,8 @@ class ToolOutput:
     text: str
     images: tuple[Image, ...] = ()
     is_error: bool = False
+    coloured: str = ""
+    """`text` with a terminal's colour codes, if it had any."""
 
 
 @dataclass(frozen=True)

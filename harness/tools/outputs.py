@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness.atomic import write_atomically
 from harness.config import onyx_home
-from harness.confinement.process.capture import make_room
+from harness.confinement.process.capture import ESCAPE_SEQUENCES, make_room
 from harness.redaction import redact
 
 _NAME = re.compile(r"/output/(output-\w{8}\.txt|process-\d+-\w{8}\.log)")
@@ -14,11 +14,11 @@ _NAME = re.compile(r"/output/(output-\w{8}\.txt|process-\d+-\w{8}\.log)")
 
 
 def keep_output(saved: Path) -> None:
-    """Copy the file, without its secrets."""
+    """Copy the file, without its secrets, and without the colour codes that could split one."""
     with contextlib.suppress(OSError):  # A full disk must not cost the command its result.
         _folder().mkdir(0o700, parents=True, exist_ok=True)
         make_room(str(_folder()))
-        text = redact(saved.read_bytes().decode(errors="replace"))
+        text = redact(ESCAPE_SEQUENCES.sub("", saved.read_bytes().decode(errors="replace")))
         write_atomically(_folder() / saved.name, text.encode(), 0o600)
 
 

@@ -88,9 +88,16 @@ async def _run(workspace: Workspace, line: str, timeout: float, network: tuple[s
         )
     elif outcome.code:
         notes.append(f"exit code {outcome.code}")
-    parts = [text.removesuffix("\n")] if text else []
-    parts += [f"[{note}]" for note in notes]
-    return ToolOutput("\n".join(parts) or "[no output]", is_error=outcome.timed_out or bool(outcome.code))
+    return ToolOutput(
+        _with_notes(text, notes) or "[no output]",
+        is_error=outcome.timed_out or bool(outcome.code),
+        coloured=_with_notes(coloured, notes) if (coloured := capture.coloured()) else "",
+    )
+
+
+def _with_notes(output: str, notes: list[str]) -> str:
+    parts = [output.removesuffix("\n")] if output else []
+    return "\n".join([*parts, *(f"[{note}]" for note in notes)])
 
 
 def _refuse_forbidden(line: str) -> None:

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from harness.messages import Assistant, Image, Summary, Text, Thinking, ToolCall, ToolResult, User
+from harness.tools.colours import with_colours
 from harness.tools.outputs import kept_output
 from onyx_vm.model import protocol, records
 from onyx_vm.model.records import Row
@@ -76,7 +77,8 @@ def _of_session(row: Row) -> Iterator[Entry]:
         case ToolResult():
             output = row.seq if kept_output(entry.text) else 0
             tone = "bad" if entry.is_error else ""
-            yield Entry(f"← {entry.name}", markup.terminal(entry.text), tone, entry.images, output=output)
+            body = markup.terminal(with_colours(entry.text, entry.colours))
+            yield Entry(f"← {entry.name}", body, tone, entry.images, output=output)
         case Assistant():
             for part in entry.parts:
                 if isinstance(part, Text):

@@ -96,6 +96,7 @@ def script(seen):
         replies = [
             [call("edit_file", path="notes.txt", old="first\nsecond", new="first\nbetter")],
             [call("shell", command="seq 1 30000")],
+            [call("shell", command="grep --color=always better notes.txt")],
             [call("read_file", path="chart.png")],
             [REPORT],
         ]

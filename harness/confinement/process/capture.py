@@ -16,6 +16,7 @@ MAX_FILES = 1_000
 MAX_FOLDER_BYTES = 1_000_000_000
 
 ESCAPE_SEQUENCES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)|[()][0-9A-Z])")
+COLOUR = re.compile(r"(\x1b\[[0-9;]{0,40}m)")
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -45,17 +46,26 @@ class Capture:
         self._line = b""
         if self._file:
             self._file.close()
-        cut = self._size - len(self._head) - len(self._tail)
-        if not cut:
+        if not (note := self._note()):
             return _printable(self._head + self._tail)
+        return f"{before_cut(_printable(self._head))}{note}{after_cut(_printable(self._tail))}"
+
+    def coloured(self) -> str:
+        """What `finish` returned, with its colour codes and not redacted. Empty if it had none."""
+        pieces = COLOUR.split((self._head + self._note().encode() + self._tail).decode(errors="replace"))
+        pieces[::2] = [_printable(each.encode()) for each in pieces[::2]]
+        return "".join(pieces) if len(pieces) > 1 else ""
+
+    def _note(self) -> str:
+        if not (cut := self._size - len(self._head) - len(self._tail)):
+            return ""
         if not self._saved:
             where = "They could not be saved"
         elif self._saved < self._size:
             where = f"The first {self._saved:,} bytes are in {self.path}"
         else:
             where = f"The whole output is in {self.path}"
-        note = f"[... {cut:,} of {self._size:,} bytes left out. {where} ...]"
-        return f"{before_cut(_printable(self._head))}\n{note}\n{after_cut(_printable(self._tail))}"
+        return f"\n[... {cut:,} of {self._size:,} bytes left out. {where} ...]\n"
 
     def _keep(self, data: bytes) -> None:
         before, self._size = self._size, self._size + len(data)

@@ -148,6 +148,7 @@ def test_a_transcript_is_formatted_and_its_changes_can_be_undone(site, page):
     links = told.locator(".markdown").first.locator("a").evaluate_all("all => all.map(a => a.href)")
     assert links == ["https://docs.example.test/a", "https://img.example.test/x.png"]
 
+    expect(told.locator(".ansi1")).to_have_text("better")
     small = told.locator("img").bounding_box()["width"]
     button(page, "Enlarge the image").click()
     assert told.locator("img").bounding_box()["width"] > 2 * small
