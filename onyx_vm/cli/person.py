@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shlex
 import sys
 from typing import Any
 
@@ -18,16 +19,28 @@ class Person:
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._one_at_a_time = asyncio.Lock()
+        self.run = ""
+        """Its id, once it has begun."""
 
     async def ask(self, question: str, schema: dict[str, Any]) -> Any:
+        advice = f"In another terminal, this shows how to answer: onyx answer {shlex.quote(self.run)}"
+        return await self._ask(question, schema, advice)
+
+    async def _ask(self, question: str, schema: dict[str, Any], advice: str) -> Any:
         async with self._one_at_a_time:
             with self._progress.hidden():
                 say(question)
-                return await _value("", schema, schema)
+                try:
+                    return await _value("", schema, schema)
+                except EOFError:
+                    say(f"\nThe terminal's input has ended. {advice}")
+                    return await asyncio.Future()
 
     async def approve(self, flags: list[str]) -> bool:
         question = f"This program needs {' '.join(flags)}. Allow that, and remember it for this project?"
-        return bool(await self.ask(question, {"type": "boolean"}))
+        again = f", and then: onyx resume {shlex.quote(self.run)}" if self.run else ", and run it again with"
+        advice = f"Press Ctrl-C{again} {' '.join(flags)}"
+        return bool(await self._ask(question, {"type": "boolean"}, advice))
 
 
 def confirm(question: str) -> bool:
@@ -88,6 +101,5 @@ async def _line(prompt: str) -> str:
     finally:
         loop.remove_reader(0)
     if not (line := os.read(0, 1 << 16)):
-        say("\nThe terminal's input has ended. Use `onyx answer` from another, or Ctrl-C.")
-        await asyncio.Future()
+        raise EOFError
     return line.decode(errors="replace").rstrip("\r\n")

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import select
+import shlex
 import stat
 import sys
 import threading
@@ -14,10 +15,11 @@ from typing import Any
 MAX_WAITING_BYTES = 16_000_000
 PATIENCE_SECONDS = 3
 """How long a command that has ended waits for a reader who takes nothing."""
-_LEFT_OUT = b"\n[Output is left out here, because nobody read it. `onyx trace` has all that a run did.]\n"
 
 stop_was_asked = threading.Event()
 """Set by SIGINT and SIGTERM."""
+run = ""
+"""The id of the run whose output this is, once it has begun."""
 
 
 class _Pipe:
@@ -32,7 +34,9 @@ class _Pipe:
     def write(self, data: bytes, *, may_drop: bool) -> None:
         with self._changed:
             if may_drop and self._size > MAX_WAITING_BYTES:
-                data = b"" if self._waiting[-1].endswith(_LEFT_OUT[-20:]) else _LEFT_OUT
+                advice = f"All that it did: onyx trace {shlex.quote(run)}" if run else "List runs: onyx runs"
+                note = f"\n[Output is left out here, because nobody read it. {advice}]\n".encode()
+                data = b"" if self._waiting[-1].endswith(note) else note
             for start in range(0, len(data), select.PIPE_BUF):
                 piece = data[start : start + select.PIPE_BUF]
                 if not self._waiting and select.select([], [self._descriptor], [], 0)[1]:

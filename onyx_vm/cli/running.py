@@ -60,12 +60,13 @@ async def run_with_progress(
     options = Surroundings([progress.observe], progress.recall, waits_for_answers=detach.is_detached())
     if quiet:
         options.observers, options.recall = [], None
+    person = Person(progress)
     if sys.stdin.isatty() and sys.stderr.isatty():
-        person = Person(progress)
         options.ask, options.approve = person.ask, person.approve
 
     async def begin_and_detach() -> Started | Outcome:
         started = await begin(onyx, options)
+        person.run = started.id if isinstance(started, Started) else ""
         if isinstance(started, Started) and detach.is_detached():
             options.ask = options.approve = None
             progress.close()
@@ -89,6 +90,7 @@ async def run_to_end(
     if isinstance(started, Outcome):
         return started
     on_stop_signals(started.interrupt)
+    pipes.run = started.id
 
     async def feed_or_stop() -> None:
         try:

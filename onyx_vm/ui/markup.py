@@ -147,14 +147,14 @@ def edit(old: str, new: str) -> Markup:
     return _diff_lines(lines[3:])
 
 
-def patch(text: str) -> Markup:
-    """A patch of git or of difflib, file by file."""
+def patch(text: str, command: str = "") -> Markup:
+    """A patch of git or of difflib, file by file. `command` prints all of it."""
     text = text.encode(errors="replace").decode()
     starts = _GIT_FILE if "diff --git " in text[:2000] else _PLAIN_FILE
-    return [".patch", *(_file(part) for part in starts.split(text) if part)]
+    return [".patch", *(_file(part, command) for part in starts.split(text) if part)]
 
 
-def _file(text: str) -> Markup:
+def _file(text: str, command: str) -> Markup:
     if header := _FILE_HEADER.search(text):
         name = (header[1] if header[2] == "/dev/null" else header[2]).replace('"', "").partition("/")[2]
         body = text[header.end() :]
@@ -166,16 +166,15 @@ def _file(text: str) -> Markup:
         "details.file",
         {"open": ""},
         ["summary", name.strip()],
-        _diff_lines(body.removesuffix("\n").split("\n")),
+        _diff_lines(body.removesuffix("\n").split("\n"), command),
     ]
 
 
-def _diff_lines(lines: list[str]) -> Markup:
+def _diff_lines(lines: list[str], command: str = "") -> Markup:
     shown = [[_DIFF_LINES.get(line[:1], "pre"), line] for line in lines[:MOST_DIFF_LINES]]
     if len(lines) > MOST_DIFF_LINES:
-        shown.append(
-            ["pre.dim", f"and {len(lines) - MOST_DIFF_LINES:,} more lines, which `onyx diff` prints"]
-        )
+        advice = f". To see them: {command}" if command else ""
+        shown.append(["pre.dim", f"and {len(lines) - MOST_DIFF_LINES:,} more lines{advice}"])
     return [".diff", *shown]
 
 

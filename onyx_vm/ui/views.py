@@ -1,5 +1,6 @@
 """What the page shows of a run, as data. The server and the saved file both give it these."""
 
+import shlex
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -111,9 +112,13 @@ async def _diff(trace: Trace, name: str, rows: list[Row]) -> dict[str, Any]:
     found = changes_in(rows, [name] if name else [])
     learn_secrets(trace.record)
     objects = Objects.of(trace.store.where, trace.record.project)
+    # The command knows only the newest generation's steps.
+    command = shlex.join(
+        ["onyx", "diff", trace.record.id, *([name] if name and not trace.generation else [])]
+    )
     try:
         with objects.in_use():
-            body = markup.patch(await patch_of(objects, found))
+            body = markup.patch(await patch_of(objects, found), command)
     except HarnessError as error:
         body = markup.plain(str(error))
     return {

@@ -82,3 +82,10 @@ def test_coloured_output_keeps_its_lines():
 def test_markdown_that_is_nested_too_deeply_is_shown_plain():
     text = "*a " * 2000 + "b* " * 2000
     assert markup.markdown(text) == ["pre", text]
+
+
+def test_a_cut_diff_names_the_command_that_prints_it(monkeypatch):
+    monkeypatch.setattr(markup, "MOST_DIFF_LINES", 2)
+    patch = "--- a/x\n+++ b/x\n@@ -1 +1 @@\n-a\n+b\n"
+    assert text_of(markup.patch(patch, "onyx diff r")).endswith("1 more lines. To see them: onyx diff r")
+    assert text_of(markup.patch(patch)).endswith("1 more lines")
