@@ -16,6 +16,7 @@ from onyx_vm.guest import modules
 from onyx_vm.guest.facades import facade
 from onyx_vm.guest.printing import CAPTURE
 from onyx_vm.model.protocol import Invoke, Load, Module, Print
+from onyx_vm.runtime import dropped
 from onyx_vm.runtime.callbacks import LISTENERS, RUNNING, Listener
 from onyx_vm.runtime.failures import describe
 from onyx_vm.runtime.loop import BRANCH, LOOP, SCOPE, Branch, Scope
@@ -122,6 +123,8 @@ async def _close(scope: Scope, wait: bool) -> dict[str, str | None]:
     rest = Scope(f"{scope.step}/close")
     rest.tasks = {task: None for task in scope.tasks if task is not asyncio.current_task()}
     await wind_down(rest)
+    if notes := dropped.report():
+        LOOP.send(scope.step, Print(_encodable("".join(notes))))
     return {"text": _background_failures(scope), "error": None}
 
 
@@ -147,7 +150,7 @@ async def _run(
         failure = describe(error)
         error_type = failure.type
         print(failure.traceback, file=output)
-    text = _background_failures(scope) + output.take()
+    text = "".join([_background_failures(scope), *dropped.report(), output.take()])
     output.close()
     return {"text": _encodable(text), "error": error_type}
 

@@ -1,6 +1,7 @@
 """Failures that asyncio drops: those of a task whose `gather` had ended already.
 
-They do not fail the program, which has dealt with the first error and moved on. They are printed at its end.
+They do not fail the program, which has dealt with the first error and moved on. They are printed at its end,
+or in a REPL at the end of the next cell.
 """
 
 import asyncio
@@ -32,8 +33,9 @@ def watch(outer: asyncio.Future[Any], children: Iterable[asyncio.Future[Any]]) -
 
 
 def report() -> list[str]:
-    """Each failure that the program did not collect later on. asyncio itself has read each one once."""
+    """Each failure that the program has not collected since, told once. asyncio itself has read each one."""
     errors = Counter(format_error(task._exception) for task in _FAILED if task._exception and task.reads <= 1)
+    _FAILED.clear()
     notes = [
         f"{'A task' if count == 1 else f'{count} tasks'} failed, and nothing collected the error:\n{text}\n"
         for text, count in list(errors.items())[:MAX_RELATED]

@@ -96,6 +96,23 @@ def test_a_failure_after_a_gathers_first_is_shown():
     assert run_source(LATE % "late.exception()").printed == ""
 
 
+def test_in_a_repl_it_is_shown_once_with_the_next_cell_or_at_the_end():
+    ran = run_source(r"""
+from onyx_vm import repl
+FAIL = "async def fail(error, after):\n    await asyncio.sleep(after)\n    raise error"
+@program
+async def p() -> list[str]:
+    async with repl() as r:
+        both = "await asyncio.gather(fail(ValueError(), 1), fail(KeyError(%r), 2))"
+        cells = [FAIL, both % "late", "await asyncio.sleep(9)", "1", both % "last"]
+        outputs = [await r.run(cell) for cell in cells]
+        await asyncio.sleep(9)
+    return outputs
+""")
+    assert ["KeyError: 'late'" in output for output in ran.result] == [False, False, True, False, False]
+    assert "KeyError: 'last'" in ran.printed and "'late'" not in ran.printed
+
+
 @pytest.mark.parametrize(
     "line",
     [
