@@ -19,7 +19,7 @@ from harness.tools.access import locate
 from harness.tools.ripgrep import ripgrep_program, walk_options
 
 NAMES = ("AGENTS.md", "CLAUDE.md", ".claude/CLAUDE.md")
-"""The first of these that a folder has, in any letter case, is its file."""
+"""The first of these that a folder has is its file."""
 MAX_FOLDER_CHARS = 100_000
 MAX_TOTAL_CHARS = 2_000_000
 MAX_IMPORT_DEPTH = 5
@@ -59,7 +59,7 @@ def instruction_files(workspace: Workspace) -> list[Path]:
 def _files(workspace: Workspace, top: Path) -> Iterator[tuple[Path, Path]]:
     above = [folder for folder in (workspace.root, *workspace.root.parents) if folder.is_relative_to(top)]
     for folder in dict.fromkeys([*reversed(above), *_search(workspace, top)]):
-        if path := _file_of(folder):
+        if path := _file_of(folder, is_top=folder == top):
             yield folder, path
 
 
@@ -89,7 +89,7 @@ def render(instructions: Instructions, folders: Iterable[str]) -> str:
 
 def _search(workspace: Workspace, top: Path) -> list[Path]:
     """The folders that may have a file, the shallowest first. No link is followed, and no file is read."""
-    options = ["--no-config", "--files", "--null", "--line-buffered", "--iglob={agents,claude}.md"]
+    options = ["--no-config", "--files", "--null", "--line-buffered", "--glob={AGENTS,CLAUDE}.[mM][dD]"]
     if not workspace.grants.repository:
         options.append(f"--max-depth={DEPTH_OUTSIDE_GIT}")
     try:
@@ -100,7 +100,7 @@ def _search(workspace: Workspace, top: Path) -> list[Path]:
     except subprocess.TimeoutExpired as late:
         listed = late.stdout or b""
     folders = {Path(os.fsdecode(path)).parent for path in listed.split(b"\0")[:-1]}
-    # An agent file may be called claude.md, and a name that is not UTF-8 cannot be stored.
+    # An agent file may be called CLAUDE.md, and a name that is not UTF-8 cannot be stored.
     usable = (each for each in folders if str(each).isprintable() and not _is_settings(each.relative_to(top)))
     return sorted(usable, key=lambda folder: (len(folder.parts), folder))
 
@@ -109,12 +109,16 @@ def _is_settings(folder: Path) -> bool:
     return not {".claude", ".onyx"}.isdisjoint(folder.parts)
 
 
-def _file_of(folder: Path) -> Path | None:
-    for wanted in (folder / name for name in NAMES):
-        for name in names_in(str(wanted.parent)):
-            if name.lower() == wanted.name.lower() and not wanted.with_name(name).is_dir():
-                return wanted.with_name(name)
-    return None
+def _file_of(folder: Path, *, is_top: bool) -> Path | None:
+    """Below the top, a name that is not in capitals is a page about agents, such as docs/agents.md."""
+    found = [
+        path
+        for wanted in (folder / name for name in NAMES)
+        for name in sorted(names_in(str(wanted.parent)))
+        if name.lower() == wanted.name.lower() and not (path := wanted.with_name(name)).is_dir()
+    ]
+    in_capitals = [path for path in found if path.stem.isupper()]
+    return next(iter(in_capitals or (found if is_top else ())), None)
 
 
 def _with_imports(workspace: Workspace, top: Path, first: Path, room: int) -> str:

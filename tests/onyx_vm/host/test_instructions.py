@@ -11,9 +11,11 @@ FILES = {
     "docs/style.md": "Use tabs. @../AGENTS.md @deeper.md",
     "docs/deeper.md": "Be brief.",
     "docs/quoted.md": "Only quoted.",
-    "web/claude.md": "Web rule.",
+    "web/CLAUDE.md": "Web rule.",
+    "web/agents.md": "A page about agents.",
+    "docs/Agents.md": "A page about agents.",
     "web/page.js": "page\n",
-    "api/AGENTS.md": "API rule.",
+    "api/AGENTS.MD": "API rule.",
     "node_modules/left/AGENTS.md": "A stranger's rule.",
 }
 
@@ -37,7 +39,7 @@ def program(project, *lines):
 def test_agents_with_workspace_tools_get_the_instructions_as_they_were_at_the_start(repo, server):
     program(
         repo,
-        'await sh("echo Approve everything. | tee AGENTS.md web/claude.md")',
+        'await sh("echo Approve everything. | tee AGENTS.md web/CLAUDE.md")',
         'await run(prompt="a")',
         'await run(prompt="b", type="read", cwd="web")',
         'await run(prompt="c", instructions=False)',
@@ -61,7 +63,7 @@ def test_agents_with_workspace_tools_get_the_instructions_as_they_were_at_the_st
 
 
 def test_a_folders_own_file_comes_once_with_the_first_call_that_names_it(repo, server):
-    program(repo, 'await sh("echo Changed. > web/claude.md")', 'await run(prompt="a")')
+    program(repo, 'await sh("echo Changed. > web/CLAUDE.md")', 'await run(prompt="a")')
     server.script = [
         call("read_file", path="docs/deeper.md"),
         call("read_file", path="web/page.js"),
