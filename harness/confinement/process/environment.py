@@ -92,6 +92,8 @@ def caches_in(tmp: str) -> dict[str, str]:
         "PYTEST_ADDOPTS": shlex.join(["-o", f"cache_dir={tmp}/pytest-cache"]),
         "RUFF_CACHE_DIR": f"{tmp}/ruff-cache",
         "MYPY_CACHE_DIR": f"{tmp}/mypy-cache",
+        "COVERAGE_FILE": f"{tmp}/coverage",
+        "HYPOTHESIS_STORAGE_DIRECTORY": f"{tmp}/hypothesis",
     }
 
 

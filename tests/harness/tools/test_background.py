@@ -2,7 +2,7 @@ import re
 import sys
 
 import pytest
-from support.sandbox import require_bubblewrap
+from support.sandbox import choose, require_bubblewrap
 from support.toolkit import call, toolbox, write
 
 from harness.errors import ToolError
@@ -27,7 +27,10 @@ async def test_a_server_can_be_reached_and_read_and_ends_with_the_session(worksp
         ]
         assert await run(FETCH) == "hello"
         assert "GET /page" in await call(own, "read_file", path=log)
-        assert "exit code 3" in (failed := await run("echo oops; exit 3", background=True) + await run(":"))
+        failed = await run("echo oops; exit 3", background=True)
+        for _ in range(200):
+            failed += "" if "exit code 3" in failed else await run("sleep 0.05")
+        assert "exit code 3" in failed
         assert "oops" in failed
         await run("flock other sleep 300", background=True)
         assert re.match(r"(?s)\[Process 3 was stopped.*free$", await run("flock -n other echo free", stop=3))
@@ -48,3 +51,13 @@ async def test_a_reader_runs_tests_that_write_and_leaves_nothing(workspace, root
     command = f"rm kept; PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {sys.executable} -m pytest -q"
     assert "1 passed" in (await call(reader, "shell", command=command)).text
     assert sorted(path.name for path in root.iterdir()) == ["kept", "pytest.ini", "test_it.py"]
+
+
+async def test_a_reader_without_a_layer_runs_plain_pytest(workspace, root, tmp_path, monkeypatch):
+    choose("landlock", tmp_path, monkeypatch)
+    test = "def test_it(tmp_path, cache):\n    (tmp_path / 'made').touch()\n    cache.set('a/b', 1)\n"
+    write(root, {"test_it.py": test, "pytest.ini": "[pytest]\nfilterwarnings = error\n"})
+    reader = workspace.narrow(read_only=True).reading(sys.prefix, sys.base_prefix)
+    command = f"touch made; PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {sys.executable} -m pytest -q"
+    assert re.search(r"1 passed in", (await call(reader, "shell", command=command)).text)
+    assert sorted(path.name for path in root.iterdir()) == ["pytest.ini", "test_it.py"]
