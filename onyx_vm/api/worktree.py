@@ -16,6 +16,12 @@ from onyx_vm.runtime.requests import at_step, effect
 MAX_NAME = 60
 MAX_MESSAGE = 10_000
 
+_BY_HAND = r"\b(cp|ln|mkdir|mv|rsync)\s[^;&|\n]*(%s)/?\s*(\s\./?\s*)?($|[;&|\n])"
+_MAKES_VENV = rf"\buv (sync|venv)\b|-m ?venv\b|\b(virtualenv|poetry|pdm|pipenv)\s|{_BY_HAND % 'venv'}"
+_MAKES_MODULES = rf"\b(npm|pnpm|yarn|bun) (ci|i|install)\b|\byarn\s*($|[-;&|\n])|{_BY_HAND % 'node_modules'}"
+_MAKERS = {".venv": _MAKES_VENV, "venv": _MAKES_VENV, "node_modules": _MAKES_MODULES}
+"""For each folder of packages, the commands that make a whole new one."""
+
 
 class Worktree:
     """A checkout of its own, on a branch of its own. Make one with `async with worktree(name)`."""
@@ -41,7 +47,7 @@ class Worktree:
     async def __aenter__(self) -> Self:
         self._token = f"{BRANCH.get().own_random.getrandbits(128):032x}"
         try:
-            made = await self._do("create", base=self._base, copy=self._copy)
+            made = await self._do("create", base=self._base, copy=self._copy, borrow=_needed_by(self._setup))
             *is_new, self._name, path = made.splitlines()
             self.path, self.branch = path.rstrip("/"), f"onyx/{self._name}"
             if is_new and self._setup:
@@ -107,6 +113,12 @@ class Worktree:
 
     def __repr__(self) -> str:
         return f"<worktree {self._name}>"
+
+
+def _needed_by(setup: str | Sequence[PathLike] | None) -> list[str]:
+    """The checkout's folders of packages that it gets. An installer does best with nothing in its way."""
+    text = setup if isinstance(setup, str) else " ".join(map(str, setup or ()))
+    return [folder for folder, maker in _MAKERS.items() if text and not re.search(maker, text)]
 
 
 def _inside(path: PathLike) -> str:

@@ -16,6 +16,7 @@ from onyx_vm.model.protocol import Body, Function, UpdateState
 _INCIDENTAL: dict[type[Body], tuple[str, ...]] = {
     protocol.RunAgent: ("max_steps", "budget", "timeout", "on", "batch"),
     protocol.Sh: ("rerun", "quiet", "on"),
+    protocol.Worktree: ("borrow",),
     protocol.Fetch: ("rerun", "timeout"),
     protocol.ReadState: ("since",),
     protocol.UpdateState: ("since", "appends"),

@@ -417,6 +417,8 @@ class Worktree(Body):
     name: str
     base: str = ""
     copy: list[str] = []
+    borrow: list[str] = []
+    """The checkout's folders of packages that it gets before `setup`. The others come after."""
     message: str = ""
 
     @property

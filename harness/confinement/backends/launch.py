@@ -25,6 +25,8 @@ class Launch:
     """From `Loopback.enter`: joins a private network, in place of one of its own."""
     layers: tuple[str, ...] = ()
     """Read-only folders in which it may write, where the sandbox can throw the writes away."""
+    sealed: tuple[str, ...] = ()
+    """Read-only folders inside writable ones. Landlock keeps them so only at a price: see its rules."""
     proxy: int | None = None
     """Without `net`: the port of loopback at which it finds the proxy."""
     listeners: str = ""

@@ -72,7 +72,7 @@ UNCONFINED = Mechanism("unconfined", bare_plan)
 
 
 def landlock_plan(launch: Launch) -> Plan:
-    rules = [*_landlock_rules(launch.rules), ("/proc", landlock.READ)]
+    rules = [*_landlock_rules(launch.rules, launch.sealed), ("/proc", landlock.READ)]
     rules += [(os.path.realpath(device), landlock.WRITE) for device in (*DEVICES, *gpu_devices())]
     rules += [(path, landlock.CONNECT | landlock.READ_FILE) for path in launch.sockets]
     # An older kernel lets a Unix socket reach any service on the machine, such as Docker's.
@@ -92,15 +92,19 @@ def landlock_plan(launch: Launch) -> Plan:
     return plan
 
 
-def _landlock_rules(rules: Rules) -> Iterator[tuple[str, int]]:
-    """Landlock can only add rights, so a folder with something hidden in it is allowed entry by entry."""
+def _landlock_rules(rules: Rules, sealed: tuple[str, ...]) -> Iterator[tuple[str, int]]:
+    """Landlock can only add rights, so a folder with something hidden or sealed is allowed entry by entry.
+
+    The folder itself then takes no new entries.
+    """
     changes = dict(rules.outermost_first())
     above_hidden = {up for path, access in changes.items() if not access for up in path_and_parents(path)}
+    above_sealed = {up for path in sealed for up in path_and_parents(path)}
     pending = [(path, access) for path, access in changes.items() if access]
     while pending:
         path, access = pending.pop()
-        if path in above_hidden:
-            yield path, landlock.LIST
+        if path in above_hidden or (path in above_sealed and access is Access.WRITE):
+            yield path, landlock.LIST if path in above_hidden else landlock.READ
             with contextlib.suppress(OSError), os.scandir(path) as entries:
                 pending += [(e.path, access) for e in entries if e.path not in changes and not e.is_symlink()]
         else:

@@ -23,8 +23,10 @@ def adapt_to_worktree(launch: Launch, checkout: Repository | None) -> None:
     for folder in read_text(f"{tree.own}/onyx-borrowed").replace("\0", "").splitlines():
         if launch.rules.access(theirs := real(f"{origin}/{folder}")) is Access.WRITE:
             launch.rules[theirs] = Access.READ
+            launch.sealed += (theirs,)
         if folder.endswith("venv") and os.path.exists(f"{tree.top}/{folder}/{BORROWED}"):
             launch.env["UV_NO_SYNC"] = "1"  # Or `uv run` would download every package again.
+            launch.env["UV_VENV_CLEAR"] = "1"  # Or `uv venv` would refuse to replace it.
 
 
 def _activate(env: dict[str, str], origin: str, top: str) -> None:

@@ -68,30 +68,32 @@ borrow_venv() {
     done
 }
 
+is_installed() {
+    case $1 in */node_modules) [ -d "$1" ] ;; *) [ -f "$1/pyvenv.cfg" ] && [ -d "$1/bin" ] ;; esac
+}
+
 project_folders() {
     say "" "$prefix"
     there ls-files -z '*/package.json' '*/pyproject.toml' '*/setup.py' '*/requirements.txt' |
         tr '\0' '\n' | sed 's|[^/]*$||'
 }
 
-# Each is made under another name first, so that a kill leaves no half of one.
+# Borrows the folders whose names are in $1. Each is made under another name first, so that a kill leaves no
+# half of one. All of the checkout's are listed, borrowed or not, and commands in the worktree cannot write them.
 borrow() {
     list=$(there rev-parse --absolute-git-dir)/onyx-borrowed
+    : >"$list"
     project_folders | sort -u | while IFS= read -r folder; do
         for kind in node_modules .venv venv; do
             theirs=$top/$folder$kind ours=$path/$folder$kind draft=$path/$folder.onyx-borrowing
-            if [ ! -d "$theirs" ] || [ -e "$ours" ] || [ -L "$ours" ]; then continue; fi
+            is_installed "$theirs" || continue
+            say "$folder$kind" >>"$list"
+            case " $1 " in *" $kind "*) ;; *) continue ;; esac
+            if [ -e "$ours" ] || [ -L "$ours" ]; then continue; fi
             rm -rf "$draft"
-            if [ $kind = node_modules ]; then
-                borrow_node_modules "$theirs" "$draft"
-            elif [ -f "$theirs/pyvenv.cfg" ] && [ -d "$theirs/bin" ]; then
-                borrow_venv "$theirs" "$draft"
-            else
-                continue
-            fi
+            if [ $kind = node_modules ]; then borrow_node_modules "$theirs" "$draft"; else borrow_venv "$theirs" "$draft"; fi
             say '*' >"$draft/.gitignore"
             : >"$draft/.onyx-borrowed"
-            say "$folder$kind" >>"$list"
             mv "$draft" "$ours"
         done
     done

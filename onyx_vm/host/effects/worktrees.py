@@ -31,6 +31,9 @@ def perform(
     arguments = [body.base, *body.copy] if body.action == "create" else [body.message]
     # On standard input, because a confined command may not be allowed to read Onyx's own files.
     words = ["sh", "-s", body.action, body.token, body.name, *arguments]
-    env = {"ONYX_TREES": folder(context.env.workspace, context.run.launch)}
+    env = {
+        "ONYX_TREES": folder(context.env.workspace, context.run.launch),
+        "ONYX_BORROW": " ".join(body.borrow),
+    }
     command = Sh(words, env=env, input=_script(), rerun=True, scaffold=body.scaffold)
     return sh(Step(step.name, step.source, command, step.time, rows=step.rows))

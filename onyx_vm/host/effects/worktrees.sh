@@ -11,7 +11,8 @@
 #     merging      a merge is under way: in which worktree, and from which commit
 #     merging.*    the files that it is about to add to the checkout, and to change there
 #
-# Worktrees are made in the folder $ONYX_TREES. borrow.sh is put before this script.
+# Worktrees are made in the folder $ONYX_TREES, and $ONYX_BORROW names the packages that `setup` gets.
+# borrow.sh is put before this script.
 # It exits with 42 on a conflict, and prints the files.
 
 set -eu
@@ -61,7 +62,7 @@ create() {
         if [ ! -e "$path" ] && is_elsewhere; then rm "$mine"; mine=; fi
     fi
     if [ -z "$mine" ]; then
-        while [ -e "$path" ] || has "$branch" || [ "$name" = node_modules ]; do
+        while [ -e "$path" ] || has "$branch"; do
             number=$((number + 1))
             use "$wanted-$number"
         done
@@ -73,9 +74,6 @@ create() {
         if [ "$ONYX_TREES" = "$PWD/.onyx/worktrees" ]; then
             hidden='**/.onyx/worktrees/'
             grep -qsxF "$hidden" "$common/info/exclude" || say '' "$hidden" >>"$common/info/exclude"
-        elif [ -d "$top/node_modules" ]; then
-            # Node looks in the folders above, so a `setup` that only builds finds its tools here.
-            ln -sfn "$top/node_modules" "$ONYX_TREES/node_modules"
         fi
         wipe
         has "$branch" || { say "$start" >"$record.base"; git update-ref "$branch" "$start"; }
@@ -88,13 +86,14 @@ create() {
             mkdir -p "$(dirname "$path/$prefix$each")"
             cp -RpH "./$each" "$(dirname "$path/$prefix$each")/"
         done
+        borrow "$ONYX_BORROW"
         say new
     fi
     say "$name" "$path/$prefix"
 }
 
 ready() {
-    borrow
+    borrow 'node_modules .venv venv'
     { say /; untracked; } >"$record.listing"
     mv "$record.listing" "$record.ready"
 }

@@ -4,7 +4,7 @@ import sysconfig
 
 import pytest
 from support.repositories import repository
-from support.sandbox import git, require_bubblewrap
+from support.sandbox import git, put_on_path
 
 from onyx_vm.testing import run_program
 
@@ -29,9 +29,8 @@ def put(path, text):
     path.write_text(text)
 
 
-@pytest.mark.parametrize("ignored", [".venv/\n", ""])
-def test_the_checkouts_venv_runs_the_worktrees_code_and_stays_as_it_is(project, ignored):
-    require_bubblewrap()  # Landlock cannot make a part of the workspace read-only.
+@pytest.mark.parametrize(("ignored", "in_setup"), [(".venv/\n", False), ("", False), ("", True)])
+def test_the_checkouts_venv_runs_the_worktrees_code_and_stays_as_it_is(project, ignored, in_setup):
     repository(project.path, {"src/thing.py": "print('sound')", ".gitignore": f"{ignored}__pycache__\n"})
     venv = project.path / ".venv"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
@@ -43,7 +42,10 @@ def test_the_checkouts_venv_runs_the_worktrees_code_and_stays_as_it_is(project, 
     before = sorted(venv.rglob("*"))
     install = "touch \"$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/new.py\""
     command = f"echo \"print('broken')\" > src/thing.py; .venv/bin/tool && {install}"
-    assert run(project, command=command) == "library\nbroken\n"
+    given = (
+        {"setup": f"({command}) > out", "command": "cat out; rm out"} if in_setup else {"command": command}
+    )
+    assert run(project, **given) == "library\nbroken\n"
     assert sorted(venv.rglob("*")) == before
     assert git(project.path, "ls-files").split() == [".gitignore", "src/thing.py"]
 
@@ -65,7 +67,6 @@ def workspaces(project):
 
 
 def test_node_modules_has_the_checkouts_packages_and_the_worktrees_workspaces(workspaces):
-    require_bubblewrap()  # Landlock cannot make a part of the workspace read-only.
     command = (
         "echo broken > packages/a/index.js; cat packages/a/node_modules/nested/index.js; cd node_modules; "
         "cat .bin/cli {@types/node,@us/a,a}/index.js; mkdir .cache; echo changed > library/cli.js; true"
@@ -76,6 +77,26 @@ def test_node_modules_has_the_checkouts_packages_and_the_worktrees_workspaces(wo
 
 
 def test_what_setup_supplies_is_left_alone(workspaces):
-    setup = "mkdir node_modules && cp ../node_modules/library/cli.js node_modules/own"
+    setup = "mkdir node_modules && touch node_modules/own"
     command = "ls node_modules; rm -r node_modules"
     assert run(workspaces, command=command, setup=setup) == "own\n"
+
+
+def test_setup_builds_with_the_checkouts_packages_and_cannot_change_them(workspaces):
+    setup = (
+        "echo new > packages/a/index.js; cat node_modules/{.bin/cli,@us/a/index.js} > built; "
+        f"echo changed > node_modules/library/cli.js; echo kept > {workspaces.path}/packages/a/package.json"
+    )
+    assert run(workspaces, command="cat built", setup=setup) == "library\nnew\n"
+    assert (workspaces.path / "node_modules/library/cli.js").read_text() == "library\n"
+    assert (workspaces.path / "packages/a/package.json").read_text() == "kept\n"
+
+
+def test_a_setup_that_makes_its_own_venv_cannot_write_the_active_one(project, monkeypatch):
+    repository(project.path, {".gitignore": ".venv\n"})
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", project.path / ".venv"], check=True)
+    put_on_path(monkeypatch, project.path / ".venv/bin")
+    before = sorted((project.path / ".venv").rglob("*"))
+    setup = 'python -c \'import sys; open(sys.prefix + "/new", "w")\'; python -m venv --without-pip .venv'
+    assert run(project, command="ls .venv/lib/*/site-packages", setup=setup) == ""
+    assert sorted((project.path / ".venv").rglob("*")) == before
