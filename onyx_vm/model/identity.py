@@ -16,7 +16,6 @@ from onyx_vm.model.protocol import Body, Function, UpdateState
 _INCIDENTAL: dict[type[Body], tuple[str, ...]] = {
     protocol.RunAgent: ("max_steps", "budget", "timeout", "on", "batch"),
     protocol.Sh: ("rerun", "quiet", "on"),
-    protocol.Worktree: ("borrow",),
     protocol.Fetch: ("rerun", "timeout"),
     protocol.ReadState: ("since",),
     protocol.UpdateState: ("since", "appends"),
@@ -49,6 +48,8 @@ def authored(body: Body, of_schema: Callable[[Any], Any]) -> dict[str, Any]:
             fields |= {"question": fields.pop("original") or body.question, "schema": of_schema(body.schema)}
         case protocol.ReadState():
             del fields["schema"], fields["initial"]
+        case protocol.Worktree():
+            del fields["borrow"]  # It follows from `setup`, which is a request of its own.
     return fields
 
 
