@@ -36,11 +36,13 @@ def measure(count: int, folder: Path) -> None:
     first = cpu_ms(scanner.scan)
     whole, single = [], []
     for turn in range(ROUNDS):
+        before = cpu_ms(scanner.scan)
         (root / "0/0/0.py").write_text(f"value = -{turn}\n")
-        whole.append(cpu_ms(scanner.scan))
+        whole.append(before + cpu_ms(scanner.scan))
         single.append(cpu_ms(lambda: scanner.scan("0/0/0.py")))
     print(
-        f"{count:,} files, CPU time: first snapshot {first:,.0f} ms, scan {statistics.median(whole):.1f} ms, "
+        f"{count:,} files, CPU time: first snapshot {first:,.0f} ms, "
+        f"a command's two scans {statistics.median(whole):.1f} ms (the first command's {whole[0]:.1f}), "
         f"one path {statistics.median(single):.2f} ms"
     )
 

@@ -13,6 +13,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from harness.confinement.git.repository import checked_out_at, repository_of
 from harness.confinement.paths import digest, path_and_parents, read_text
@@ -21,16 +22,22 @@ from onyx_vm.model.versions import LINK, disk_name, is_noted, noted, text_name
 from onyx_vm.snapshots.ignoring import IgnoreRules, is_ignored, repository_rules, rules_above
 from onyx_vm.snapshots.objects import Files, Objects
 
+if TYPE_CHECKING:
+    from onyx_vm.snapshots.fingerprints import Fingerprint, Fingerprinter
+
 MAX_FILES = 200_000
 MAX_BYTES = 2_000_000_000
 MAX_FILE_BYTES = 10_000_000
 MAX_DEPTH = 200
 NOTED_PER_FOLDER = 1000
 """An ignored folder is noted by this many of its entries, nearest first. A .venv can hold 50,000."""
+LARGE_TREE = 10_000
+"""In a tree of more files, a folder is listed again only if its fingerprint has changed."""
 
 _LEFT_OUT = frozenset((".git", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".DS_Store"))
 _OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _CACHE_FORMAT = 1
+_SECOND = 1_000_000_000
 
 Stamp = tuple[int, int, int, int, int]
 """Mode, size, times of change to the content and to the inode, and inode."""
@@ -50,12 +57,17 @@ class _Folder:
     """A digest of what decided which of its entries are ignored."""
     folders: dict[str, bool] = field(default_factory=dict)
     """The folders in it, and whether each is ignored."""
+    fingerprint: "Fingerprint | None" = None
+
+    def doubt(self, name: str) -> None:
+        self.listing[name], self.fingerprint = _UNSURE, None
 
 
 @dataclass
 class _Scan:
+    began: int = field(default_factory=time.time_ns)
     found: Files = field(default_factory=dict)
-    to_store: list[tuple[str, Listing]] = field(default_factory=list)
+    to_store: list[tuple[str, _Folder]] = field(default_factory=list)
     reclassified: list[str] = field(default_factory=list)
     """Paths that have become ignored, or ceased to be. That neither deletes nor creates them."""
     entries: int = 0
@@ -75,6 +87,12 @@ class Scanner:
         self._folders: dict[str, _Folder] = {}
         self._cache = objects.path / "scans" / digest(root)
         self._is_saved = True
+
+    @functools.cached_property
+    def _fingerprinter(self) -> "Fingerprinter":
+        from onyx_vm.snapshots.fingerprints import Fingerprinter  # To save start-up time.
+
+        return Fingerprinter()
 
     def load(self) -> None:
         """Start from what an earlier run saw, so that unchanged files are not read again."""
@@ -100,7 +118,7 @@ class Scanner:
 
     def scan(self, only: str = "") -> list[FileChange]:
         """Look at the whole tree, or `only` at one path."""
-        scan, began = _Scan(), time.time_ns()
+        scan = _Scan()
         if repository := repository_of(self.root):
             self.repositories[self.root] = repository.own
         with _opened(self.root) as descriptor:
@@ -109,10 +127,10 @@ class Scanner:
             else:
                 parts = disk_name(only).split("/") if only and not only.endswith(".gitignore") else []
                 self._walk(descriptor, "", rules_above(self.root), False, parts, scan)
-        if sum(listing[os.path.basename(path)][1] for path, listing in scan.to_store) > MAX_BYTES:
+        if sum(folder.listing[os.path.basename(path)][1] for path, folder in scan.to_store) > MAX_BYTES:
             raise SnapshotsOff(f"{self.root} holds over {MAX_BYTES:,} bytes in files that are not ignored")
-        for path, listing in scan.to_store:
-            self._store(path, listing, began, scan)
+        for path, folder in scan.to_store:
+            self._store(path, folder, scan)
         changes, reclassified = [], {f"/{path}" for path in scan.reclassified}
         for path, version in sorted(scan.found.items()):
             if (before := self.files.get(name := text_name(path), "")) != version:
@@ -127,14 +145,16 @@ class Scanner:
         self, descriptor: int, prefix: str, rules: IgnoreRules, ignored: bool, only: list[str], scan: _Scan
     ) -> None:
         self._check_cancelled()
-        folder, here = self._folders.setdefault(prefix, _Folder()), f"{self.root}/{prefix}".rstrip("/")
+        if (folder := self._folders.get(prefix)) is None:
+            folder = self._folders[prefix] = _Folder()
+        here = f"{self.root}/{prefix}".rstrip("/")
         if only:
             names = {only[0], ".gitignore", ".git"}
             names.update(name for name, stamp in folder.listing.items() if stamp == _UNSURE)
             listing = {name: stamp for name, stamp in folder.listing.items() if name not in names}
             listing |= _list(descriptor, names)
         else:
-            listing = _list(descriptor, os.listdir(descriptor))
+            listing = self._list_all(descriptor, folder, scan)
         scan.entries += len(listing)
         if scan.entries > MAX_FILES or prefix.count("/") > MAX_DEPTH:
             limit = f"{MAX_FILES:,} files, or folders {MAX_DEPTH} deep,"
@@ -144,7 +164,7 @@ class Scanner:
         if stat.S_ISREG(listing.get(".gitignore", _UNSURE)[0]):
             rules += ((here, read_text(f"{here}/.gitignore")),)
         key = _digest_of(rules, ignored, self._tracked_digest)
-        if listing != folder.listing or key != folder.rules:
+        if (listing is not folder.listing and listing != folder.listing) or key != folder.rules:
             old, folder.listing, self._is_saved = folder.listing, listing, False
             for name in old.keys() - listing.keys():
                 self._drop_entry(prefix, name, scan)
@@ -161,6 +181,21 @@ class Scanner:
                         scan.found[prefix + name] = noted(sorted(_outline(inner)))
                     else:
                         self._walk(inner, f"{prefix}{name}/", rules, folder.folders[name], only[1:], scan)
+
+    def _list_all(self, descriptor: int, folder: _Folder, scan: _Scan) -> Listing:
+        if folder.fingerprint and self._fingerprinter.matches(descriptor, folder.fingerprint):
+            return folder.listing
+        names, folder.fingerprint = os.listdir(descriptor), None
+        if len(self.files) > LARGE_TREE:
+            # Before the listing, so that a change between the two is found by the next scan.
+            fingerprint, changed = (
+                self._fingerprinter.take(descriptor, names),
+                os.fstat(descriptor).st_ctime_ns,
+            )
+            # A file system that keeps only whole seconds may keep no times for folders at all.
+            if changed % _SECOND and not _is_recent(changed, scan):
+                folder.fingerprint = fingerprint
+        return _list(descriptor, names)
 
     def _take(
         self, prefix: str, name: str, rules: IgnoreRules, in_ignored: bool, is_unchanged: bool, scan: _Scan
@@ -193,21 +228,20 @@ class Scanner:
         elif is_unwanted or size > MAX_FILE_BYTES:
             scan.found[path] = noted((size, modified))
         elif not is_unchanged or is_noted(self.files.get(text_name(path), noted(None))):
-            scan.to_store.append((path, folder.listing))
+            scan.to_store.append((path, folder))
 
-    def _store(self, path: str, listing: Listing, began: int, scan: _Scan) -> None:
+    def _store(self, path: str, folder: _Folder, scan: _Scan) -> None:
         self._check_cancelled()
         name, absolute = os.path.basename(path), f"{self.root}/{path}"
-        mode, size, modified, changed, inode = listing[name]
-        # A write in the same tick of the file system's clock would leave the stamp as it is.
-        if began - changed < (20_000_000 if changed % 1_000_000_000 else 2_000_000_000):
-            listing[name] = _UNSURE
+        mode, size, modified, changed, inode = folder.listing[name]
+        if _is_recent(changed, scan):
+            folder.doubt(name)
         try:
             data = os.fsencode(os.readlink(absolute)) if stat.S_ISLNK(mode) else _read(absolute, inode)
         except PermissionError:
             scan.found[path] = noted((size, modified))
         except OSError:
-            listing[name] = _UNSURE  # It is being replaced, and the next scan sees with what.
+            folder.doubt(name)  # It is being replaced, and the next scan sees with what.
         else:
             kind = LINK if stat.S_ISLNK(mode) else f"100{mode & 0o777:03o}"
             scan.found[path] = f"{kind} {self._objects.put(data)}"
@@ -226,6 +260,11 @@ class Scanner:
     def _check_cancelled(self) -> None:
         if self.is_cancelled:
             raise SnapshotsOff("the run stopped before the first one was taken")
+
+
+def _is_recent(changed: int, scan: _Scan) -> bool:
+    """A write in the same tick of the file system's clock would leave the stamp as it is."""
+    return scan.began - changed < (_SECOND // 50 if changed % _SECOND else 2 * _SECOND)
 
 
 @functools.lru_cache(maxsize=256)
