@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import stat
 import tempfile
 from collections.abc import Iterable
@@ -12,9 +13,13 @@ from onyx_vm.model.records import FileChange
 from onyx_vm.model.versions import LINK, disk_name, is_noted, mode_of, noted, object_id
 from onyx_vm.snapshots import git
 from onyx_vm.snapshots.objects import Files, Objects
+from onyx_vm.snapshots.open_files import open_for_writing
 from onyx_vm.snapshots.scanner import MAX_FILE_BYTES
 
 _UNUSABLE = noted("a folder, a large file, or a path through a link")
+_SQLITE_LOGS = ("-wal", "-journal")
+_SQLITE_PARTS = ("", "-shm", *_SQLITE_LOGS)
+_SQLITE_HEADER = b"SQLite format 3\0"
 
 
 def reverse(changes: Iterable[FileChange]) -> list[FileChange]:
@@ -23,6 +28,11 @@ def reverse(changes: Iterable[FileChange]) -> list[FileChange]:
 
 def is_stored(change: FileChange) -> bool:
     return not (is_noted(change.before) or is_noted(change.after))
+
+
+def _kind(version: str) -> int:
+    """As much of its mode as git keeps. The rest differs from one machine's checkout to another's."""
+    return int(mode_of(version), 8) & ~0o677
 
 
 def joined(changes: Iterable[FileChange]) -> dict[str, list[FileChange]]:
@@ -44,6 +54,8 @@ class Merge:
     objects: Objects
     root: str
     conflicts: set[str] = field(default_factory=set)
+    in_use: set[str] = field(default_factory=set)
+    """Those of the conflicts that a program has open, or whose database has data in a log."""
     not_stored: set[str] = field(default_factory=set)
     _now: Files = field(default_factory=dict)
     _wanted: Files = field(default_factory=dict)
@@ -68,11 +80,7 @@ class Merge:
                 self.conflicts.add(path)
             else:
                 self._wanted[path] = version
-        self.conflicts.update(
-            path
-            for path in by_path
-            if self._wanted.get(path) != self._now.get(path) and self._is_in_use(path)
-        )
+        self._spare_live_files([path for path in by_path if self._wanted.get(path) != self._now.get(path)])
 
     @property
     def changes(self) -> list[FileChange]:
@@ -88,7 +96,10 @@ class Merge:
 
     def is_current(self) -> bool:
         """Whether the files that it changes are still as it found them."""
-        return all(self._on_disk(each.path) in (each.before, _UNUSABLE) for each in self.changes)
+        changes = self.changes
+        if open_for_writing([self._absolute(each.path) for each in changes]):
+            return False
+        return all(self._on_disk(each.path) in (each.before, _UNUSABLE) for each in changes)
 
     def write(self) -> None:
         """All of it or, as far as the disk allows, none."""
@@ -107,6 +118,12 @@ class Merge:
     async def _merge(self, ours: str, change: FileChange) -> str | None:
         if ours in (change.before, change.after):
             return change.after
+        if (
+            not change.after
+            and object_id(ours) == object_id(change.before)
+            and _kind(ours) == _kind(change.before)
+        ):
+            return ""
         versions = (ours, change.before, change.after)
         if not all(each.startswith("100") for each in versions):
             return None
@@ -147,16 +164,47 @@ class Merge:
         except (NotADirectoryError, PermissionError):
             return _UNUSABLE
 
-    def _is_in_use(self, path: str) -> bool:
-        """Whether it is part of a SQLite database whose write-ahead log has data that would stay.
+    def _spare_live_files(self, changing: list[str]) -> None:
+        """A SQLite database and the files beside it change together or not at all."""
+        groups = dict.fromkeys(map(self._with_its_database, changing))
+        is_open = open_for_writing([self._absolute(path) for group in groups for path in group])
+        for group in groups:
+            own = {path for path in group if self._wanted.get(path) != self._now.get(path)}
+            if not self.not_stored.isdisjoint(group):
+                self.not_stored |= own
+                self._wanted |= {path: self._now[path] for path in own}
+            elif not is_open.isdisjoint(map(self._absolute, group)) or self._would_mismatch(group, own):
+                self.in_use |= own
+                self.conflicts |= own
+            elif not self.conflicts.isdisjoint(group):
+                self.conflicts |= own
 
-        Rows in that log are later edits that the database's own file does not show, and they would be lost.
+    def _with_its_database(self, path: str) -> tuple[str, ...]:
+        main = re.sub(f"({'|'.join(_SQLITE_PARTS)})$", "", path)
+        versions = (self._now.get(main) or self._on_disk(main), self._wanted.get(main, ""))
+        # A database that is too large to look into is known by the name of its log.
+        is_database = any(
+            main != path and os.path.isfile(self._absolute(main))
+            if is_noted(each)
+            else self.objects.content(each).startswith(_SQLITE_HEADER)
+            for each in versions
+        )
+        return tuple(main + part for part in _SQLITE_PARTS) if is_database else (path,)
+
+    def _would_mismatch(self, group: tuple[str, ...], changing: set[str]) -> bool:
+        """Whether a database would be left with a log that was written for another version of it.
+
+        Rows in a log are later edits that the database's own file does not show.
         """
-        log = path.removesuffix("-wal").removesuffix("-shm") + "-wal"
-        try:
-            return self._wanted.get(log) != "" and os.lstat(self._absolute(log)).st_size > 0
-        except OSError:
-            return False
+        main = group[0]
+        for log in {main + part for part in _SQLITE_LOGS}.intersection(group):
+            if main in changing and log not in changing:
+                with contextlib.suppress(OSError):
+                    if os.lstat(self._absolute(log)).st_size:
+                        return True
+            elif main not in changing and log in changing and self.objects.content(self._wanted[log]):
+                return True
+        return False
 
     def _is_cleared(self, path: str) -> bool:
         """Whether this merge deletes what is in the way of a file there."""

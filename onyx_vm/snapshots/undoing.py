@@ -21,11 +21,27 @@ class Undone:
     files: list[str]
     """What was changed. With any conflict, nothing was."""
     conflicts: list[str]
-    """Changed since, in the same lines."""
+    """Changed since, in the same lines, or in use."""
     not_stored: list[str]
     """Ignored or large, and so left as they are."""
     cut_short: list[str] = field(default_factory=list)
     """Steps that were writing when their host died. What that call had changed is left as it is."""
+    in_use: list[str] = field(default_factory=list)
+    """Those of the conflicts that a program has open for writing, or whose database has data in a log."""
+
+    def refusal(self, diff_command: str) -> str:
+        """What to tell a person about the conflicts."""
+        lines = ["Nothing was changed."]
+        if edited := sorted(set(self.conflicts) - set(self.in_use)):
+            lines += ["These files have been changed since, in the same places:"]
+            lines += [f"  {path}" for path in edited]
+            lines += [f"{diff_command} shows the changes, to take back by hand."]
+        if self.in_use:
+            lines += ["These files are in use:", *(f"  {path}" for path in self.in_use)]
+            lines += [
+                "Close what has them open. If nothing has, open and close the database to empty its log."
+            ]
+        return "\n".join(lines)
 
 
 class UndoLog(msgspec.Struct):
@@ -83,6 +99,10 @@ async def _reversed(objects: Objects, workspace: str, changes: ByRoot) -> dict[s
             advice = " If it was merged, undo the step that merged it." if root else ""
             raise HarnessError(f"The changes were made in {merge.root}, which is gone.{advice}")
         await merge.add(reverse(changes[root]))
+    if not all(merge.is_current() for merge in merges.values()):
+        raise HarnessError(
+            "Nothing was changed, because something is writing the files. Stop it, and try again."
+        )
     return merges
 
 
@@ -91,6 +111,7 @@ def _outcome(merges: dict[str, Merge]) -> Undone:
     for root, merge in merges.items():
         undone.files += [os.path.join(root, each.path) for each in merge.changes]
         undone.conflicts += [os.path.join(root, path) for path in sorted(merge.conflicts)]
+        undone.in_use += [os.path.join(root, path) for path in sorted(merge.in_use)]
         undone.not_stored += [os.path.join(root, path) for path in sorted(merge.not_stored)]
     if undone.conflicts:
         undone.files = []

@@ -30,9 +30,7 @@ def main(args: argparse.Namespace) -> int:
     elif undone.files:
         print(plain("\n".join(undone.files)))
     if undone.conflicts:
-        say("Nothing was changed. These files have been changed since in the same places, or are in use:")
-        say("\n".join(f"  {path}" for path in undone.conflicts))
-        say(f"`onyx diff {shlex.quote(run)}` shows the run's changes, to take back by hand.")
+        say(undone.refusal(f"`onyx diff {shlex.quote(run)}`"))
         return 1
     if undone.not_stored:
         say(f"These are ignored or large, so they stay as they are: {', '.join(undone.not_stored)}")
