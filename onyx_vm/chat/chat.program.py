@@ -1,4 +1,7 @@
-"""The run behind `onyx chat`. The terminal gives orders through the inbox, and watches the journal."""
+"""The run behind `onyx chat`. The terminal gives orders through the inbox, and watches the journal.
+
+A chat of store format 1 is replayed with this text, so the orders that it had must lead to the same requests.
+"""
 
 import asyncio
 from collections import deque
@@ -81,9 +84,7 @@ class Conversation:
 
     async def run_for_user(self, code: str) -> None:
         output = await self.cells.run(code)
-        self.notes.append(
-            f"[The user ran this in your REPL:\n{code}\nIt gave: {output.strip() or 'no output'}]"
-        )
+        self.notes.append(f"[The user ran this in your REPL:\n{code}\nIt gave: {output.strip()}]")
 
 
 @program

@@ -15,14 +15,15 @@ from harness.messages import Assistant, Entry, Summary, ToolCall, ToolResult
 from harness.providers.catalog import Models
 from harness.skills.library import load_library
 from onyx_vm.chat.background import News, Untold
-from onyx_vm.chat.changes import ChatChanges, Styled
+from onyx_vm.chat.changes import ChatChanges
+from onyx_vm.chat.diffs import Styled, short_diffs
 from onyx_vm.chat.display import Display
 from onyx_vm.chat.learning import learning_in
 from onyx_vm.chat.main_agent import MAIN, main_agent
 from onyx_vm.chat.mentions import mentioned
 from onyx_vm.chat.session import Command, Session
-from onyx_vm.model.protocol import Failure, Load, Message, Result, RunAgent, RunCell
-from onyx_vm.model.records import ENTRY_KINDS, Changed, FileChange, Row, Snapshot, StopReason, Waiting
+from onyx_vm.model.protocol import Failure, Message, Result, RunAgent, RunCell
+from onyx_vm.model.records import ENTRY_KINDS, Changed, FileChange, Row, StopReason, Waiting
 from onyx_vm.service import Onyx, Started
 from onyx_vm.service.chat_skills import models_table
 from onyx_vm.source.loader import program_name, visible_programs
@@ -66,8 +67,6 @@ class Chat(Session):
         """The turn is over but for its last rows."""
         self._attaching = False
         """The turn has attachments, and they have not been read yet."""
-        self._is_old = False
-        """A chat keeps its program, and that of 0.1.0 takes an order that it does not know as a message."""
         self._calls: dict[str, ToolCall] = {}
         """Those of the last reply that have no result yet. Each is shown once those before it have theirs."""
         self._shown_call = ""
@@ -91,8 +90,8 @@ class Chat(Session):
 
     def submit(self, text: str) -> None:
         folder = Path(self._record().launch.workspace)
-        files, missing = ([], []) if self._is_old else mentioned(text, folder)
-        if self.news.count and not (self.news.wakes or self._is_old):
+        files, missing = mentioned(text, folder)
+        if self.news.count and not self.news.wakes:
             self.order("note", self.news.report())
         self.order("say", text, files)
         if files:
@@ -145,8 +144,6 @@ class Chat(Session):
         self.display.note(f"Put back the changes to {files}.")
 
     async def _between_turns(self, command: str) -> None:
-        if self._is_old:
-            raise HarnessError(f"This chat was begun by Onyx 0.1.0, and has no /{command}. Start a new one.")
         await self.until(lambda: self.run.is_caught_up and not (self._turn and self._has_replied))
         if self._turn:
             raise HarnessError(f"/{command} works between turns. Wait for this one, or stop it with Esc.")
@@ -170,13 +167,9 @@ class Chat(Session):
         if news and not news.awaited:
             self.news.add(news)
             self._wake_soon()
-        elif kind in (Changed.kind, Snapshot.kind):
-            is_own = bool(self._turn) and (step == self._turn or self.background.is_awaited(step))
-            self.changes.take(row, self._turn if is_own else "")
-            if is_own and self.is_live:
-                self._changed += row.read(Changed).files
-        elif kind == Load.kind and not step:
-            self._is_old = 'case "clear"' not in row.read(Load).modules[0].text
+        elif kind == Changed.kind:
+            if self._turn and (step == self._turn or self.background.is_awaited(step)):
+                self._follow_change(step, row.read(Changed))
         elif step == self._turn:
             self._follow_turn(row)
         elif kind == RunAgent.kind and step.partition("#")[0] == MAIN:
@@ -191,6 +184,12 @@ class Chat(Session):
         elif kind == Result.kind and step in self._own_cells:
             self._own_cells.remove(step)
             self.show_cell(row)
+
+    def _follow_change(self, step: str, changed: Changed) -> None:
+        if changed.files and not changed.root:
+            self.changes.add(self._turn, step)
+        if self.is_live:
+            self._changed += changed.files
 
     def _follow_order(self, message: Message) -> None:
         self._has_begun = self._has_begun or message.order not in ("model", "clear", "end")
@@ -254,7 +253,7 @@ class Chat(Session):
         if result.is_error or not (changed and result.name in _EDITS):
             style = "red" if result.is_error else "dim"
             self._show_lines("  ", [(line, style) for line in result.text.strip().splitlines()], RESULT_LINES)
-        for lines in self.changes.lines_of(changed):
+        for lines in short_diffs(self.changes.objects, changed) if changed else ():
             self._show_lines("  ", lines, DIFF_LINES)
 
     def _show_lines(self, mark: str, lines: list[Styled], limit: int) -> None:

@@ -34,6 +34,8 @@ class Questions:
         self.approval: asyncio.Future[str] | None = None
         self._check_reply: Callable[[str], object] = str
         self._one_approval = asyncio.Lock()
+        self.needs_number = True
+        """Without a terminal, a line may have been written before the question that is now open was asked."""
 
     @property
     def blocking(self) -> Question | None:
@@ -50,6 +52,9 @@ class Questions:
             text, questions = numbered[2], [each for each in questions if each.number == int(numbered[1])]
             if not questions:
                 raise HarnessError(f"Question #{numbered[1]} is not open.")
+        elif self.needs_number and questions:
+            listed = "".join(f"\n  /answer #{each.number} TEXT  {each.text}" for each in questions)
+            raise HarnessError(f"Not sent. A question is open, and an answer must give its number:{listed}")
         elif to_blocking:
             questions = [each for each in questions if self._background.is_awaited(each.step)]
         if not questions:

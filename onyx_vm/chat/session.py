@@ -246,7 +246,7 @@ class Session(ABC):
 
     def _say_how_to_answer(self, step: str) -> None:
         questions = self.background.questions
-        if len(questions) > 1:
+        if len(questions) > 1 or self.questions.needs_number:
             self.display.note(f"  /answer #{questions[step].number} TEXT answers it.")
         elif not self.background.is_awaited(step):
             self.display.note("  /answer TEXT answers it.")

@@ -63,6 +63,7 @@ async def in_terminal(kind: Callable[[Onyx, Display], S], onyx: Onyx, args: argp
     screen, lines = Screen(), Lines()
     session = kind(onyx, screen)
     session.options.approve, session.options.waits_for_answers = session.questions.approve, True
+    session.questions.needs_number = False
     screen.note(f"Onyx {session.name}. /help lists the commands, and Ctrl-D leaves.")
     screen.draw()
 

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import shutil
+from collections.abc import Callable
 
 from harness.confinement.paths import names_in
 from harness.errors import HarnessError
@@ -29,17 +30,23 @@ from onyx_vm.store.runs import get_run, list_runs
 _STEP_KINDS = (*protocol.REQUESTS, protocol.ProgramStart.kind)
 
 
-def changes(store: Database, record: RunRecord, step: str | None) -> Changes:
+Only = Callable[[str], bool] | None
+"""Picks among the steps that changed files, by their whole names."""
+
+
+def changes(store: Database, record: RunRecord, step: str | None, only: Only = None) -> Changes:
     # The names of steps repeat after a `restart()`, so one means that of the latest journal.
     first = record.first_seq if step else 1
     rows = read_rows(store, record.number, first, kinds=CHANGE_KINDS)
+    if only:
+        rows = [row for row in rows if row.kind != Changed.kind or only(row.step)]
     steps = []
     if step:
         names = {row.step: None for row in read_rows(store, record.number, first, kinds=_STEP_KINDS)}
         if not (steps := matching(step, names)):
             raise HarnessError(f"Run {record.id} has no step {step!r}. `onyx trace {record.id}` shows them.")
     found = changes_in(rows, steps)
-    if predates_snapshots(read_rows(store, record.number, first, kinds=EARLY_KINDS, limit=1)):
+    if not only and predates_snapshots(read_rows(store, record.number, first, kinds=EARLY_KINDS, limit=1)):
         found.off = "the run was made by a version of Onyx that took none"
     if not found.off:
         cut_short = _cut_short(store, record, first)
@@ -59,21 +66,21 @@ def _cut_short(store: Database, record: RunRecord, first: int) -> list[str]:
     return list(dict.fromkeys(steps))
 
 
-async def diff(store: Database, record: RunRecord, step: str | None) -> str:
-    found, objects = changes(store, record, step), Objects.of(store.where, record.project)
+async def diff(store: Database, record: RunRecord, step: str | None, only: Only = None) -> str:
+    found, objects = changes(store, record, step, only), Objects.of(store.where, record.project)
     with objects.in_use():
         return await patch_of(objects, found)
 
 
-async def undo(store: Database, record: RunRecord, step: str | None, redo: bool) -> Undone:
+async def undo(store: Database, record: RunRecord, step: str | None, redo: bool, only: Only = None) -> Undone:
     objects, workspace = Objects.of(store.where, record.project), record.launch.workspace
     if redo:
         return await undoing.redo(objects, record.id, workspace)
-    if record.status in LIVE and not step:
+    if record.status in LIVE and not (step or only):
         raise HarnessError(f"Run {record.id} is still running. Name a step, or `onyx cancel {record.id}`.")
     if (place := record.launch.place) and place.remote:
         raise HarnessError(f"Run {record.id} worked in a worker's checkout. Revert its commits with git.")
-    if (found := changes(store, record, step)).off:
+    if (found := changes(store, record, step, only)).off:
         raise HarnessError(f"Run {record.id} cannot be undone. It has no snapshots, because {found.off}.")
     undone = await undoing.undo(objects, record.id, workspace, found.by_root)
     undone.cut_short = found.cut_short

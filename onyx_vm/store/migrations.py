@@ -1,6 +1,7 @@
 """Bringing a store of format 1 up to date."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 import msgspec
 
@@ -24,6 +25,7 @@ def _upgrade_journal(store: Database) -> None:
         last = rows[-1][0]
 
 
+_SESSIONS = Path(__file__).parents[1] / "chat"
 _ORDERS = {
     "chat": ("say", "news", "cell", "model", "compact", "stop", "end"),
     "repl": ("cell", "stop", "end"),
@@ -31,7 +33,7 @@ _ORDERS = {
 
 
 def _upgrade_sessions(store: Database) -> None:
-    """An order to a chat or REPL was text that began with a slash, which its stored program took apart."""
+    """A chat or REPL gets today's program. An order to it was text that began with a slash."""
     sql = (
         "SELECT id, kind, data FROM journal WHERE id BETWEEN ? AND ? AND kind || ' ' || step IN ('load ', ?)"
     )
@@ -40,26 +42,33 @@ def _upgrade_sessions(store: Database) -> None:
     ):
         if not msgspec.json.decode(launch)["path"].endswith(f"/onyx_vm/chat/{name}.program.py"):
             continue
-        changed = []
-        for row, kind, data in store.query(sql, number * SPAN, (number + 1) * SPAN - 1, f"inbox {name}"):
+        span, changed = (number * SPAN, (number + 1) * SPAN - 1), []
+        for row, kind, data in store.query(sql, *span, f"inbox {name}"):
             body = msgspec.json.decode(data)
             if kind == "load":
-                # No line moves, since the journal refers to the program's lines.
-                program = body["modules"][0]
-                program["text"] = (
-                    program["text"]
-                    .replace("inbox():", "inbox(_whole=True):")
-                    .replace(
-                        'order, _, text = message.partition(" ")',
-                        'order, text, message = f"/{message.order}", message.text, message.text',
-                    )
-                )
+                program, text = body["modules"][0], (_SESSIONS / f"{name}.program.py").read_text("utf-8")
+                _move_sources(store, span, program["file"], program["text"], text)
+                program["text"], body["input"] = text, {}
             else:
                 word, _, text = body["text"].partition(" ")
                 if word.startswith("/") and word[1:] in _ORDERS[name]:
                     body |= {"order": word[1:], "text": text}
             changed.append((msgspec.json.encode(body), row))
         store.insert_many("UPDATE journal SET data = ? WHERE id = ?", changed)
+
+
+def _move_sources(store: Database, span: tuple[int, int], file: str, old: str, new: str) -> None:
+    """Each row names the line that made it, which becomes the most similar line of the new text."""
+    import difflib
+
+    lines = new.split("\n")
+    sql = "SELECT id, source FROM journal WHERE id BETWEEN ? AND ? AND source LIKE ?"
+    rows = store.query(sql, *span, f"{file}:%")
+    places = {}
+    for source in {source for _, source in rows}:
+        line = old.split("\n")[int(source.rpartition(":")[2]) - 1]
+        places[source] = f"{file}:{lines.index(difflib.get_close_matches(line, lines, 1, 0)[0]) + 1}"
+    store.insert_many("UPDATE journal SET source = ? WHERE id = ?", [(places[at], id) for id, at in rows])
 
 
 def _add_triggers(store: Database) -> None:

@@ -56,6 +56,17 @@ def test_a_line_typed_before_a_continued_session_shows_its_question_is_no_answer
         terminal.enter("late", then="'late'")
 
 
+def test_without_a_terminal_an_answer_names_its_question(project, server):
+    server.script = [call("script", code="await ask('Which database shall I drop?')"), "Dropped."]
+    asked = project.onyx("chat", "-p", "Tidy up.")
+    assert asked.code == 3 and "/answer #1 TEXT" in asked.err
+    for text in ("production", "/answer production"):
+        refused = project.onyx("chat", "-c", "-p", text)
+        assert refused.code == 3 and "Not sent" in refused.err
+    assert chat(project, "production", "/answer #1 scratch", flags=["-c"])[0] == "Dropped.\n"
+    assert server.requests[1].last == "'scratch'\n"
+
+
 def test_clear_starts_afresh_and_an_at_sign_attaches_a_file(project, server):
     (project.path / "a b.txt").write_text("the text")
     (project.path / "big.txt").write_text("x" * 300_000)

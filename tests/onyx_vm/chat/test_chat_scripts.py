@@ -82,8 +82,8 @@ def test_a_question_wakes_it_and_waits_through_a_stop_for_the_users_answer(proje
     assert asked.code == 3 and "? gate asks: Deploy? [yes/no]" in server.requests[2].last
     assert project.onyx("chat", "-c", "-p", "do as you think best").code == 3
     assert "answer" not in server.requests[3].tools
-    assert "does not fit" in project.onyx("chat", "-c", "-p", "/answer perhaps").err
-    assert project.onyx("chat", "-c", "--json", "-p", "/answer yes").result == "Deployed."
+    assert "does not fit" in project.onyx("chat", "-c", "-p", "/answer #1 perhaps").err
+    assert project.onyx("chat", "-c", "--json", "-p", "/answer #1 yes").result == "Deployed."
     assert "gate ended: true" in server.requests[5].last
 
 

@@ -108,8 +108,16 @@ def test_a_retry_of_an_autoresearch_falls_short_and_keeps_its_branch(stopped):
     assert git(project.path, "log", "--format=%H", "autoresearch/t") == before
 
 
-def test_a_chat_refuses_the_commands_that_its_stored_program_lacks(stopped, server):
-    assert "has no /clear" in stopped("chat").onyx("chat", "--continue", "-p", "/clear").err
+def test_a_chat_gains_todays_commands(stopped, server):
+    project = stopped("chat")
+    server.script = [call("write_file", path="made", content="new"), "Made.", "Afresh."]
+    assert "b/made" in typed_into(project, "chat", "Make it.\n/diff\n/undo\n/clear\nRead @a.txt")
+    assert not (project.path / "made").exists()
+    (told,) = server.requests[2].users
+    assert told.endswith("Read @a.txt") and "\na\n" in told
+    costs = project.onyx("trace", "last", "--cost").out.splitlines()
+    assert "$" in next(line for line in costs if "await spawn(" in line)
+    assert sum("$" in line for line in costs if "│" in line) == 1
 
 
 def test_a_chat_continues_with_its_conversation_and_variables(stopped, server):
