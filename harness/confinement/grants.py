@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from functools import cached_property
 
 from harness.config import onyx_home
@@ -11,6 +12,17 @@ from harness.confinement.policy import Permissions, real_path
 from harness.confinement.rules import Rules, own_code
 from harness.confinement.scratch import caches
 from harness.confinement.toolchains import toolchains
+
+
+def worktrees_beside(top: str) -> str | None:
+    """Where machines that share the checkout's parent can share its worktrees. None if that is not safe."""
+    parent, name = os.path.split(top)
+    folder = os.path.join(parent, f".onyx-worktrees-{name}")
+    try:
+        is_public = os.stat(parent).st_mode & stat.S_IWOTH  # Anyone could have made the folder.
+    except OSError:
+        return None
+    return None if is_public or os.path.islink(folder) else folder
 
 
 class Grants:
@@ -31,11 +43,16 @@ class Grants:
 
     @cached_property
     def worktrees(self) -> tuple[str, ...]:
-        """The folder for the checkout's worktrees: outside it, where no test runner finds them."""
+        """The folders for the checkout's worktrees: outside it, where no test runner finds them.
+
+        The first is this machine's own. The one beside the checkout counts once a cluster's run has made it.
+        """
         if self.repository is None:
             return ()
         name = re.sub(r"[^A-Za-z0-9]+", "-", os.path.basename(self.repository.top))[:40]
-        return (f"{os.path.realpath(onyx_home())}/worktrees/{name}-{digest(self.repository.top)[:8]}",)
+        own = f"{os.path.realpath(onyx_home())}/worktrees/{name}-{digest(self.repository.top)[:8]}"
+        shared = worktrees_beside(self.repository.top)
+        return (own, shared) if shared and os.path.isdir(shared) else (own,)
 
     @cached_property
     def extra(self) -> tuple[str, ...]:

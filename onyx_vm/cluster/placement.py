@@ -57,8 +57,7 @@ class SharedPlacement(LocalPlacement):
         workspace_id.renew(launch)
 
     async def before_resume(self, run: Run, last: Row) -> None:
-        workspace_id.check(run.id, run.launch)
-        workspace_id.renew(run.launch)
+        workspace_id.take_over(run.id, run.launch)
 
     def pool(self, context: Context, name: str) -> Pool:
         return PoolClient(self._store, context, name)
@@ -122,8 +121,7 @@ class WorkerPlacement(Placement):
         self.attempt.begin(run)
         start = queue.unused_start(self._store, run.number)
         if self._checkout is None:
-            workspace_id.check(run.id, run.launch)
-            workspace_id.renew(run.launch)
+            workspace_id.take_over(run.id, run.launch)
         elif place.left_out:
             raise WorkspaceIncomplete(
                 f"The branch {branch_of(run.id)} has the run's changes but for: {', '.join(place.left_out)}. "

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from harness.confinement.git.repository import repository_of
+from harness.confinement.grants import Grants
+from harness.confinement.paths import names_in, within
 from harness.errors import HarnessError
 from onyx_vm.model.records import Launch, Place, branch_of
 
@@ -42,7 +44,8 @@ def renew(launch: Launch) -> None:
     """Each owner writes a new id, so that a copy of the folder from before its time does not pass."""
     id = secrets.token_hex(16)
     _write(id, launch.workspace)
-    launch.place = Place(launch.place.pool if launch.place else "", socket.gethostname(), id)
+    before = launch.place or Place()
+    launch.place = Place(before.pool, socket.gethostname(), id, worktrees=before.worktrees)
 
 
 async def keeping(launch: Launch, work: Callable[[], Awaitable[T]]) -> T:
@@ -75,6 +78,9 @@ def _write(id: str, workspace: str) -> None:
 def adopt(launch: Launch) -> None:
     """For a run that is copied from SQLite. If its folder is gone, it gets an id that no folder has."""
     launch.place = Place(mark="none", host="the machine that it was copied from")
+    if launch.worktrees_outside:  # Those that it has stay in this machine's $ONYX_HOME.
+        folders = Grants(launch.workspace, launch.permissions).worktrees[:1]
+        launch.place.worktrees = next(filter(names_in, folders), "")
     with contextlib.suppress(HarnessError):
         renew(launch)
 
@@ -89,6 +95,19 @@ def _holds(file: Path, id: str, workspace: str) -> bool:
             return _line(id, workspace) in ids.read()
     except (OSError, TypeError):  # A pipe with nothing in it reads as None.
         return False
+
+
+def take_over(run: str, launch: Launch) -> None:
+    """Raises unless all of the run's work is here, and then writes a new id."""
+    check(run, launch)
+    assert launch.place
+    folder = launch.place.worktrees
+    if folder and not within(folder, [launch.workspace]) and not os.path.isdir(folder):
+        raise WorkspaceMissing(
+            f"The worktrees of run {run} are in {folder}, which {socket.gethostname()} does not have. Mount "
+            "the folder above the checkout here. To go on without them, make an empty folder of that name."
+        )
+    renew(launch)
 
 
 def check(run: str, launch: Launch) -> None:
