@@ -293,7 +293,10 @@ class State(Generic[T]):
             yield self._value(replica)
             while True:
                 BRANCH.get().source = source
-                for _ in replica.follow(*await self._read(replica, every=True)):
+                step, answer = await self._read(replica, every=True)
+                if not answer.every:  # A retry leads past the writes that it has taken back.
+                    replica.catch_up(step, answer)
+                for _ in replica.follow(step, answer):
                     BRANCH.get().after |= self._replica.writers_after
                     yield self._value(replica)
         except StateError as error:

@@ -187,7 +187,7 @@ class Owner:
         outcome.undone = list(map(storable, self._env.workspace.undone))
         run.journal.flush()
         try:
-            _note_changes(run, outcome)
+            _note_changes(run, outcome, are_new=not self.retry or self.retry.has_changed_files)
             with run.journal.transaction():
                 row = run.journal.append(run.program, "", outcome)
                 update_run(
@@ -263,13 +263,13 @@ class Owner:
             suspend_for_answer(self.generation.context)
 
 
-def _note_changes(run: Run, outcome: Outcome) -> None:
+def _note_changes(run: Run, outcome: Outcome, *, are_new: bool) -> None:
     changes = changes_in(read_rows(run.store, run.number, kinds=CHANGE_KINDS))
     # A program's logs under .onyx/, and what tests leave in a worktree, are not what a person looks for.
     paths = [
         f"{each.path} (in the worktree {Path(each.worktree).name})" if each.worktree else each.path
         for each in changes.files
-        if each.stored or not (each.worktree or each.path.startswith(".onyx/"))
+        if are_new and (each.stored or not (each.worktree or each.path.startswith(".onyx/")))
     ]
     outcome.files_changed, outcome.snapshots_off = len(paths), changes.off
     outcome.first_files = paths[:FILES_NAMED]

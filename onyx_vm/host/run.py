@@ -83,6 +83,12 @@ class Run:
                 error.variables = [_shortened(redact(line)) for line in error.variables]
             self.stopped.set_result(Outcome(self.id, status, result, error=error, run_summary=summary))
 
+    def fail_after_all(self, error: Failure) -> None:
+        """Also if the program has just completed, since that is not recorded yet."""
+        self.stop("failed", error)
+        outcome = self.stopped.result()
+        outcome.status, outcome.error, outcome.result, outcome.run_summary = "failed", error, None, None
+
     def suspend(self, reason: StopReason, message: str, step: Step[Body] | None = None) -> None:
         at_step = step and Failure.at(reason, message, step.source, step.name)
         self.stop("suspended", at_step or Failure(reason, message))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from harness.confinement.paths import names_in
 from harness.errors import HarnessError
+from onyx_vm.host.recovery.set_aside import shelves_of
 from onyx_vm.model import protocol
 from onyx_vm.model.records import Changed, Snapshot
 from onyx_vm.model.runs import LIVE, RunRecord
@@ -106,6 +107,8 @@ def free_snapshots(store: Database) -> None:
                     blobs.update(blobs_of(change for made in each.values() for change in made))
             for name in set(names_in(str(UndoLog.folder(objects)))) - {run.id for run in runs}:
                 (UndoLog.folder(objects) / name).unlink()
+            for name in set(names_in(str(shelves_of(objects)))) - {run.id for run in runs}:
+                shutil.rmtree(shelves_of(objects) / name, ignore_errors=True)
             objects.sweep(trees - {""}, blobs)
             if not runs:
                 shutil.rmtree(objects.path / "objects")

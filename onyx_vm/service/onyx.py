@@ -135,6 +135,7 @@ class Onyx(Terms, Steering):
         from onyx_vm.host.owner import Owner
 
         id, placement = new_run_id(store, id), Submission(store, launch, pool, git)
+        self._check_workspace(launch)
         sources = read_sources(launch)
         async with (
             self._replacing(id, launch, None, sources),
@@ -215,7 +216,13 @@ class Onyx(Terms, Steering):
 
     async def plan(self, launch: Launch) -> tuple[Plan, Outcome]:
         """What a retry would keep, redo and ask. It changes nothing."""
+        self._check_workspace(launch)
         return await retrying.planned(launch, partial(self._dry_run, Surroundings(), read_sources(launch)))
+
+    def _check_workspace(self, launch: Launch) -> None:
+        """A retry is judged by the files here, unless a worker restores them from a remote."""
+        if launch.retry_of and not (launch.place and launch.place.remote):
+            self._placement(launch, None).before_retry(launch.retry_of, launch)
 
     async def _dry_run(self, options: Surroundings, sources: Sources, launch: Launch) -> tuple[Plan, Outcome]:
         from onyx_vm.host.environment import Environment

@@ -11,9 +11,10 @@ from onyx_vm.host.recovery.previous_run import PreviousRun
 from onyx_vm.host.recovery.rewinding import Rewinder
 from onyx_vm.host.recovery.work import WORK_KINDS, Work
 from onyx_vm.host.recovery.worktrees import OldWorktrees
-from onyx_vm.model import marks, protocol
+from onyx_vm.model import protocol
 from onyx_vm.model.plan import Conflict, Plan, Planned, RetryQuestion, StaleStep
 from onyx_vm.model.records import Briefing, Launch
+from onyx_vm.snapshots.merging import is_stored
 
 
 @dataclass
@@ -84,13 +85,28 @@ class Planner:
     async def _take_back(self) -> list[Conflict]:
         rewinder, conflicts = self.rewinder, []
         for root in rewinder.roots if self.plan.live else ():
-            writers = {
-                each.path: rewinder.owners[mark][0].step
-                for mark in marks.each(rewinder.to_take_back(root))
-                for each in rewinder.changes[mark].files
-            }
-            self.plan.taken_back += [os.path.join(root, path) for path in sorted(writers)]
+            back = rewinder.to_take_back(root)
+            changes = [each for changed in rewinder.in_order(back) for each in changed.files]
+            ignored = {each.path for each in changes if not is_stored(each)}
             for path in await rewinder.rewind(root):
-                why = "it has been changed since, in the same place"
-                conflicts.append(Conflict(os.path.join(root, path), writers.get(path, ""), why))
+                why, step = "it has been changed since, in the same place", ""
+                for writer in rewinder.writers_of(root, path, back)[-1:]:
+                    step = writer.step
+                if path in ignored:
+                    why = "it is ignored or large, and holds more than that step's output"
+                    self._redo_all_writers(root, path, step)
+                conflicts.append(Conflict(os.path.join(root, path), step, why))
+            paths = {each.path for each in changes if (root, each.path) not in rewinder.left}
+            self.plan.taken_back += [os.path.join(root, path) for path in sorted(paths)]
         return conflicts
+
+    def _redo_all_writers(self, root: str, path: str, step: str) -> None:
+        """An ignored folder that the run has made can be taken back whole."""
+        writers = self.rewinder.writers_of(root, path)
+        made = (each for changed in writers[0].changes.values() for each in changed.files)
+        is_the_runs = not next(each for each in made if each.path == path).before
+        are_repeatable = not any(each.is_scaffold or self.judge.is_online(each) for each in writers)
+        if self.launch.redo_stale and is_the_runs and are_repeatable:
+            self.plan.also_redo |= {
+                each.step: f"it wrote {path}, as {step} did" for each in writers if each.is_kept
+            }

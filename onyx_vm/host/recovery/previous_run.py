@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import Any
 
+from onyx_vm.host.namespaces import Key
 from onyx_vm.host.recovery.work import Work, works_of
 from onyx_vm.model import protocol
 from onyx_vm.model.identity import identity, same_write
-from onyx_vm.model.protocol import Body, Load, StateAt, StateScope
+from onyx_vm.model.protocol import Body, Load, StateAt
 from onyx_vm.model.records import Reused, Row, StateWrite
 from onyx_vm.model.runs import RunRecord
 from onyx_vm.store import Database
@@ -35,6 +36,8 @@ class PreviousRun:
         self.journals = {record.id: rows}
         """Newest first. The `seq` of each follows on from that of the one before."""
         self.work = {work.key: work for work in works_of(record, rows, set(redo))}
+        self._superseded: list[Work] = []
+        """Work of older runs that a newer one has asked for again, or edited."""
         self._add_older_runs(set(redo))
         self.steps = list(dict.fromkeys([*(work.step for work in self.work.values()), *programs]))
         self._by_identity: defaultdict[tuple[str, bytes], deque[Work]] = defaultdict(deque)
@@ -43,8 +46,7 @@ class PreviousRun:
         for work in self.work.values():
             self._by_identity[identity(work.body)].append(work)
             self._by_step[work.body.kind, work.step].append(work)
-            is_write = isinstance(work.body, protocol.UpdateState) and not work.error
-            if is_write and work.result and (result := work.result.read(StateAt)).written:
+            if result := _as_write(work):
                 self._writes[result.namespace].append(work)
 
     def _add_older_runs(self, redo: set[str]) -> None:
@@ -60,6 +62,7 @@ class PreviousRun:
             for work in _never_reached(works, list(self.work.values())):
                 work.key = f"{work.step}@{older.id}"
                 self.work[work.key] = work
+            self._superseded += [work for work in works if self.work.get(work.key) is not work]
             record, last_seq = older, rows[-1].seq
 
     def recall(self, rows: list[Row], not_begun: Collection[str]) -> None:
@@ -113,14 +116,14 @@ class PreviousRun:
         writes = self._writes.get(namespace, ())
         return next((w for w in writes if w.request.seq > after_seq and not (w.is_taken or w.unusable)), None)
 
-    def project_state_written(self) -> list[tuple[StateScope, str]]:
-        return [("project", name) for scope, name in self._writes if scope == "project"]
-
-    def writes_to(self, namespace: tuple[str, str]) -> dict[int, Work]:
+    def project_writes(self) -> dict[Key, dict[int, Work]]:
         """By the version that each made, in order. An update that changed nothing made none."""
-        results = ((work.result.read(StateAt), work) for work in self._writes[namespace] if work.result)
-        made = {result.version: work for result, work in results if result.version > result.since}
-        return dict(sorted(made.items()))
+        made: defaultdict[Key, dict[int, Work]] = defaultdict(dict)
+        for work in (*self.work.values(), *self._superseded):
+            result = _as_write(work)
+            if result and result.namespace[0] == "project" and result.version > result.since:
+                made[result.namespace].setdefault(result.version, work)
+        return {key: dict(sorted(writes.items())) for key, writes in made.items()}
 
     def last_version_written(self, namespace: tuple[str, str]) -> int:
         results = (work.result for work in self._writes.get(namespace, ()) if work.result)
@@ -141,6 +144,12 @@ class PreviousRun:
 
     def untaken(self) -> Iterator[Work]:
         return (work for work in self.work.values() if not work.is_taken)
+
+
+def _as_write(work: Work) -> StateAt | None:
+    if isinstance(work.body, protocol.UpdateState) and work.result and not work.error:
+        return result if (result := work.result.read(StateAt)).written else None
+    return None
 
 
 def _never_reached(older: list[Work], newer: list[Work]) -> Iterator[Work]:

@@ -2,6 +2,7 @@
 
 from onyx_vm.host.context import Context
 from onyx_vm.host.recovery.judging import Assumption, Judge
+from onyx_vm.host.recovery.old_writes import OldWrites
 from onyx_vm.host.recovery.previous_run import PreviousRun
 from onyx_vm.host.recovery.work import Work
 from onyx_vm.host.step import Step
@@ -10,8 +11,8 @@ from onyx_vm.model.records import Row, StateWrite
 
 
 class ProjectState:
-    def __init__(self, context: Context, previous: PreviousRun, judge: Judge) -> None:
-        self._context, self._previous, self._judge = context, previous, judge
+    def __init__(self, context: Context, previous: PreviousRun, judge: Judge, old_writes: OldWrites) -> None:
+        self._context, self._previous, self._judge, self._old_writes = context, previous, judge, old_writes
         self.written: set[tuple[str, str]] = set()
         """The namespaces that the new run has written itself."""
         self._tried: set[Work] = set()
@@ -40,6 +41,16 @@ class ProjectState:
             self._judge.assumptions.append(Assumption(work, write, True, why))
             return ""
         return why
+
+    def objection_in_turn(self, body: Body, work: Work, answer: StateAt) -> str:
+        """What can be told only once the writes before it have had their turn to be kept."""
+        # An append holds whatever came before it, unless it had to be worked out from that.
+        is_blind = (
+            isinstance(body, UpdateState) and body.appends and answer.written and work not in self._tried
+        )
+        if is_blind or not self._old_writes.were_seen_by(work, answer):
+            return ""
+        return f"it saw a write to the state {answer.namespace[1]} that is not kept"
 
     def try_older_version(self, step: Step[Body], position: int) -> bool:
         """A read can show the program its own earlier write, so that `n + 1` looks like a new one.

@@ -31,6 +31,7 @@ from onyx_vm.model import marks, patches, protocol
 from onyx_vm.model.plan import Plan, Planned
 from onyx_vm.model.protocol import Body, Callback, Failure, Message, Result, StateAt, encode
 from onyx_vm.model.records import ENTRY_KINDS, AgentStart, Began, Paused, Row, Steer
+from onyx_vm.store import StoreError
 from onyx_vm.store.state import Namespace, run_scope
 
 # These shape the new run itself, so they are done again.
@@ -56,8 +57,8 @@ class Retry:
         self._outside = Outside(context, previous, generation.load)
         self._rewinder = Rewinder(context, previous, self._outside, is_dry=plan is not None)
         self._judge = Judge(context, previous, self._outside, self._rewinder)
-        self._state = ProjectState(context, previous, self._judge)
         self._old_writes = OldWrites(context, previous)
+        self._state = ProjectState(context, previous, self._judge, self._old_writes)
         self._worktrees = OldWorktrees(previous)
         generation.dispatch, generation.before_end = self._offer, self._finish
         context.tracker.before_use = self._before_use
@@ -71,6 +72,8 @@ class Retry:
         self._has_news = False
         self._is_past_replay = False
         self._is_busy = False
+        self._is_cut_short = False
+        """A dry run has stopped where live work would begin."""
 
     def begin(self) -> None:
         """Call it in the transaction that starts the new run."""
@@ -222,6 +225,8 @@ class Retry:
             # What it cut short may be different now, or deserves another chance.
             return self._hold(step, None, "")
         result = work.result.read(StateAt if work.result.kind == StateAt.kind else Result)
+        if isinstance(result, StateAt) and (why := self._state.objection_in_turn(step.body, work, result)):
+            return self._break_off(taking, why)
         if self._can_read_again(work):
             self._judge.in_replay.discard(work)
             if not await self._reads_the_same(step, result):
@@ -303,7 +308,10 @@ class Retry:
         for step, taking, _ in live:
             if step.name in self._scheduler.steps:
                 if conflict := self._old_writes.take_back_before(step):
-                    return self._stop_for([conflict.path], step)
+                    return self._run.stop("failed", self._conflict([conflict.path], step.source))
+                if answer := self._old_writes.skipped_for(step.body):
+                    self._scheduler.settle(step, answer)
+                    continue
                 step.live = True
                 if step.rows is None:  # One from before a resume keeps its deadline.
                     step.time = self._run.clock.now()
@@ -322,15 +330,15 @@ class Retry:
             if body.action != "leave" or not is_lost:
                 return
         if conflicts := await self._rewinder.rewind(root):
-            self._stop_for(conflicts, step)
+            self._run.stop("failed", self._conflict(conflicts, step.source))
             raise asyncio.CancelledError
 
-    def _stop_for(self, conflicts: list[str], step: Step[Body]) -> None:
+    def _conflict(self, paths: list[str], source: str) -> Failure:
         message = (
-            f"The earlier changes to {', '.join(conflicts[:10])} conflict with what is there now. "
-            f"`onyx retry {self._run.id} --keep` runs on top of that."
+            f"The earlier changes to {', '.join(paths[:10])} cannot be taken back or made again. "
+            f"`onyx retry {self._run.id} --keep` leaves that as it is."
         )
-        self._run.stop("failed", Failure.at("RetryUnanswered", message, step.source))
+        return Failure.at("RetryUnanswered", message, source)
 
     # The order of things
 
@@ -365,15 +373,33 @@ class Retry:
         """The generation is over, and its steps have stopped."""
         status = self._run.stopped.result().status if self._run.is_stopping else "completed"
         if self._plan:
-            await self._finish_plan(self._plan)
-        elif self._early is None and not self._outside.unknown and status != "suspended":
+            return await self._finish_plan(
+                self._plan, has_ended=status == "completed" and not self._is_cut_short
+            )
+        if status == "completed":
+            self._take_back_state()
+        if self._early is None and not self._outside.unknown and status != "suspended":
             await self._rewinder.finish(is_complete=status == "completed")
+        return None
+
+    def _take_back_state(self) -> None:
+        try:
+            if conflicts := self._old_writes.take_back_the_rest():
+                self._run.fail_after_all(self._conflict([each.path for each in conflicts], ""))
+        except StoreError as error:
+            self._run.journal.fail(error)
+
+    @property
+    def has_changed_files(self) -> bool:
+        """Other than through the steps that it kept."""
+        return not self._context.tracker.changes.keys() <= self._rewinder.changes.keys()
 
     # A dry run
 
     def on_quiet(self) -> bool:
         """A dry run ends when only live work is left."""
         if self._plan and not self._due:
+            self._is_cut_short = True
             if any(step.name in self._scheduler.steps for step, _, _ in self._live):
                 self._run.stop("completed")
             else:
@@ -387,7 +413,7 @@ class Retry:
             self._run.stop("completed")
         return self._plan is not None
 
-    async def _finish_plan(self, plan: Plan) -> None:
+    async def _finish_plan(self, plan: Plan, *, has_ended: bool) -> None:
         for step, taking, why in self._live:
             if step.name in self._scheduler.steps and not isinstance(step.body, protocol.Timer):
                 if taking and step.inbox is not None:
@@ -396,5 +422,5 @@ class Retry:
                 plan.live.append(Planned(step.name, step.body.kind, step.source, why, saved))
         planner = Planner(plan, self._run.launch, self.previous, self._judge, self._rewinder, self._worktrees)
         planner.compare_briefing(self._run.briefing)
-        in_state = self._old_writes.plan(plan, (step.body for step, _, _ in self._live))
+        in_state = self._old_writes.plan(plan, (step.body for step, _, _ in self._live), has_ended=has_ended)
         await planner.finish(self._outside.unknown, in_state)

@@ -8,12 +8,15 @@ import asyncio
 import logging
 import os
 from collections import defaultdict
+from functools import cached_property
 
 from harness.errors import HarnessError
 from onyx_vm.host.context import Context
 from onyx_vm.host.recovery.outside import Outside
 from onyx_vm.host.recovery.previous_run import PreviousRun
+from onyx_vm.host.recovery.set_aside import SetAside, not_stored, shelves_of
 from onyx_vm.host.recovery.work import Work
+from onyx_vm.host.tracking.tracker import Edit
 from onyx_vm.model import marks
 from onyx_vm.model.records import Changed, FileChange, Rewound, Row
 from onyx_vm.snapshots.merging import Merge, is_stored, reverse
@@ -50,12 +53,14 @@ class Rewinder:
         self.replaced = marks.read(carried.replaced) & known
         self.kept = 0
         self._to_redo = sum({1 << mark for mark, works in self.owners.items() if works[0].redo})
+        self._scaffolds = sum({1 << mark for mark, works in self.owners.items() if works[0].is_scaffold})
         self.replaced_work: set[Work] = set()
         self.remade: set[str] = set()
         """Worktrees that are gone, or were made anew. Which changes they hold is not known yet."""
-        self._left: set[tuple[str, str]] = set()
+        self.left: set[tuple[str, str]] = set()
         """Files that conflict, and that the user wants as they are."""
         self._dry_merges: dict[str, Merge] = {}
+        self._dry_asides: dict[str, SetAside] = {}
         self._lock = asyncio.Lock()
         self._tracker.next_mark = max(self._tracker.next_mark, known.bit_length())
 
@@ -141,11 +146,46 @@ class Rewinder:
         return [change for changed in self.in_order(of) for change in changed.files]
 
     async def _apply(self, root: str, back: int, forward: int) -> list[str]:
-        if conflicts := await self._write(root, reverse(self._files(back)), self._files(forward)):
+        aside = await self._set_aside(root, back, forward)
+        if conflicts := await self._write(root, reverse(self._files(back)), self._files(forward), aside):
             return conflicts
         self.absent = (self.absent | back) & ~forward
         self.record()
         return []
+
+    async def _set_aside(self, root: str, back: int, forward: int) -> SetAside | None:
+        """None if snapshots hold all of those changes. What a worktree's `setup` made always stays."""
+        back, forward = back & ~self._scaffolds, forward & ~self._scaffolds
+        if not any(not_stored(self._files(back | forward))):
+            return None
+        shelves = [shelves_of(self._tracker.objects) / run for run in self._previous.journals]
+        aside = SetAside(self._tracker.folder(root), shelves, await self._tracker.files(root))
+        if self._is_dry:
+            aside = self._dry_asides.setdefault(root, aside)
+            aside.conflicts.clear()
+        aside.take_back(reverse(self._files(back)))
+        for path, _ in not_stored(self._files(back)):
+            # Only its last version could be put back, so the steps before that would repeat their effects.
+            earlier = self.writers_of(root, path, back)[:-1]
+            if any(each.looked_online and each not in self.replaced_work for each in earlier):
+                aside.conflicts.add(path)
+        if self._run.launch.keep:
+            self.left.update((root, path) for path in aside.conflicts)
+        aside.put_back(self._files(forward))
+        return aside
+
+    def writers_of(self, root: str, path: str, among: int = -1) -> list[Work]:
+        """In the order of their changes."""
+        writes = self._writes[root, path]
+        return list(dict.fromkeys(work for mark in writes if among >> mark & 1 for work in self.owners[mark]))
+
+    @cached_property
+    def _writes(self) -> dict[tuple[str, str], list[int]]:
+        writes = defaultdict(list)
+        for changed in self.in_order(sum(self._in_root.values())):
+            for change in changed.files:
+                writes[changed.root, change.path].append(changed.mark)
+        return writes
 
     async def _restore(self, root: str, back: int) -> list[str]:
         """A new worktree starts from a commit, which holds the old one's work only if that was merged."""
@@ -162,7 +202,9 @@ class Rewinder:
         self.record()
         return []
 
-    async def _write(self, root: str, back: list[FileChange], forward: list[FileChange]) -> list[str]:
+    async def _write(
+        self, root: str, back: list[FileChange], forward: list[FileChange], aside: SetAside | None = None
+    ) -> list[str]:
         for _ in range(TRIES):
             merge = Merge(self._tracker.objects, self._tracker.folder(root))
             if self._is_dry:
@@ -170,22 +212,24 @@ class Rewinder:
                 merge.conflicts.clear()
             await merge.add(back)
             if self._run.launch.keep:
-                self._left.update((root, path) for path in merge.conflicts)
+                self.left.update((root, path) for path in merge.conflicts)
             await merge.add(forward)
-            if conflicts := sorted(path for path in merge.conflicts if not self._is_left(root, path)):
+            edits: list[Edit] = [aside, merge] if aside else [merge]
+            paths = (path for edit in edits for path in edit.conflicts)
+            if conflicts := sorted(path for path in paths if not self._is_left(root, path)):
                 return conflicts
-            if self._is_dry or not (changes := merge.changes):
+            if self._is_dry or not any(edit.changes for edit in edits):
                 return []
-            if back:
+            if back and (changes := merge.changes):
                 # The steps that made them may never run again.
                 UndoLog.add(self._tracker.objects, self._previous.record.id, {root: changes})
-            if await self._tracker.rewrite(root, merge):
+            if await self._tracker.rewrite(root, *edits):
                 return []
         raise HarnessError(f"The files in {self._tracker.folder(root)} keep changing. Retry when they rest.")
 
     def _is_left(self, root: str, path: str) -> bool:
         is_the_users = self._run.launch.keep and path in self._outside.since(self._previous.record.id, root)
-        return is_the_users or (root, path) in self._left
+        return is_the_users or (root, path) in self.left
 
 
 def _last_state(rows: list[Row]) -> Rewound:

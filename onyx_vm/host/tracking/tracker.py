@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 
@@ -14,16 +14,27 @@ from onyx_vm.host.environment import Environment
 from onyx_vm.host.run import Run
 from onyx_vm.host.step import Step
 from onyx_vm.host.tracking.access import Access
+from onyx_vm.host.tracking.own_output import output_files
 from onyx_vm.host.tracking.watched_tree import WatchedTree, Writer
 from onyx_vm.model import marks, protocol
 from onyx_vm.model.protocol import Body
 from onyx_vm.model.records import Changed, FileChange, Looked, Row, Sight, Snapshot, StopReason
 from onyx_vm.model.versions import text_name
-from onyx_vm.snapshots.merging import Merge
-from onyx_vm.snapshots.objects import Objects
+from onyx_vm.snapshots.objects import Files, Objects
 from onyx_vm.snapshots.scanner import SnapshotsOff
 
 T = TypeVar("T")
+
+
+class Edit(Protocol):
+    """Changes to the files of one root, which only `write` makes."""
+
+    conflicts: set[str]
+
+    @property
+    def changes(self) -> list[FileChange]: ...
+    def is_current(self) -> bool: ...
+    def write(self) -> None: ...
 
 
 class Tracker:
@@ -130,15 +141,25 @@ class Tracker:
         await asyncio.shield(self.begin(root))
         return self._first_snapshots.get(root)
 
-    async def rewrite(self, root: str, merge: Merge) -> bool:
-        """Make changes that are no step's. False if the files have changed since they were merged."""
+    async def files(self, root: str) -> Files:
+        """As they are now."""
+        tree = await self._scanned(root)
+        return dict(tree.scanner.files) if tree else {}
+
+    async def _scanned(self, root: str) -> WatchedTree | None:
         await asyncio.shield(self.begin(root))
         if tree := self._trees.get(root):
             await _to_the_end(self._guarded(tree.before_write()))
-        if not merge.is_current():
+        return tree
+
+    async def rewrite(self, root: str, *edits: Edit) -> bool:
+        """Make changes that are no step's. False if the files have changed since they were worked out."""
+        tree = await self._scanned(root)
+        if not all(edit.is_current() for edit in edits):
             return False
-        changes = merge.changes
-        merge.write()
+        changes = [change for edit in edits for change in edit.changes]
+        for edit in edits:
+            edit.write()
         if tree:
             tree.rewritten.update(each.path for each in changes)
             await _to_the_end(self._guarded(tree.scan(changes[0].path if len(changes) == 1 else "")))
@@ -218,8 +239,7 @@ class Tracker:
         self._run.journal.append("", "", snapshot)
 
     def own_output(self, root: str) -> list[str]:
-        """The files in that root to which this process's output is redirected."""
-        places = (self.locate(os.path.realpath(f"/dev/fd/{number}")) for number in (1, 2))
+        places = map(self.locate, output_files())
         return sorted({place[1] for place in places if place and place[0] == root})
 
     def _report(

@@ -121,6 +121,62 @@ async def test_one_item_of_a_fan_out_is_counted_once(project):
         assert (stored(onyx, "count"), sorted(stored(onyx, "log"))) == (432, ["2", "30", "400"])
 
 
+@pytest.mark.parametrize("ending", ["pass", "await restart(again=True)"])
+async def test_a_write_that_is_no_longer_made_is_taken_back(project, ending):
+    source = program("if again: return", "await log.append('a')", code("add", 1), ending)
+    source = source.replace("main()", "main(again: bool = False)")
+    with Onyx(project.path) as onyx:
+        await first(project, onyx, source.replace(ending, "raise ValueError"))
+        assert (await retry(project, onyx, source.replace(code("add", 1), "pass"))).status == "completed"
+        assert (stored(onyx, "count"), stored(onyx, "log")) == (0, ["a"])
+    assert '"takes_back":[1]' in project.onyx("trace", "last", "--json").out.replace(" ", "")
+
+
+@pytest.mark.parametrize("before", ["pass", "await sh('true # old')"])
+async def test_one_that_cannot_be_taken_back_is_asked_about(project, before):
+    edited = program(before.replace("old", "new"))
+    with Onyx(project.path) as onyx:
+        await first(project, onyx, program(before, code("add", 1)))
+        onyx.namespace("count").replace(5, "someone", "")
+        if before != "pass":
+            assert (await retry(project, onyx, edited)).error.type == "RetryUnanswered"
+        with pytest.raises(RetryUnanswered, match="the state count, from main/count"):
+            await retry(project, onyx, edited)
+        assert (await retry(project, onyx, edited, keep=True)).status == "completed"
+        assert stored(onyx, "count") == 5
+
+
+async def test_what_was_worked_out_from_a_removed_write_is_worked_out_again(project):
+    removed = "await book.set({'n': 7}); await log.append('a')"
+    source = program(
+        removed,
+        "await book.update(lambda b: b | {'m': b.get('n', 0)})",
+        "await log.update(lambda v: [*v, str(len(v))])",
+        "await files.write('seen', str(await book.get()))",
+    )
+    with Onyx(project.path) as onyx:
+        await first(project, onyx, source)
+        assert (await retry(project, onyx, source.replace(removed, "pass"))).status == "completed"
+        assert (stored(onyx, "book"), stored(onyx, "log")) == ({"m": 0}, ["0"])
+    assert (project.path / "seen").read_text() == "{'m': 0}"
+
+
+async def test_a_wait_is_not_ended_by_the_old_write(project):
+    source = program(
+        "async def build():",
+        "    await sh('sleep 0.2; echo old > a')",
+        "    await count.set(1)",
+        "async def copy():",
+        "    await count.wait_until(bool)",
+        "    await sh('cp a b')",
+        "await asyncio.gather(build(), copy())",
+    )
+    with Onyx(project.path) as onyx:
+        await first(project, onyx, source)
+        assert (await retry(project, onyx, source.replace("old", "new"))).status == "completed"
+    assert (project.path / "b").read_text() == "new\n"
+
+
 def code(kind, n):
     return {
         "add": f"await count.update(lambda n: n + {n})",
