@@ -190,6 +190,7 @@ class Owner:
             _note_changes(run, outcome, are_new=not self.retry or self.retry.has_changed_files)
             with run.journal.transaction():
                 row = run.journal.append(run.program, "", outcome)
+                run.journal.pack()
                 update_run(
                     run.store, run.number, status=outcome.status, outcome=row.data, cost=str(run.budget.spent)
                 )

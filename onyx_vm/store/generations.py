@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from onyx_vm.model.protocol import Load
 from onyx_vm.model.records import Opened, WriteOff
-from onyx_vm.store.database import SPAN, Database
-from onyx_vm.store.journal import read_rows
+from onyx_vm.store.database import Database
+from onyx_vm.store.journal import iter_rows, read_rows
 
 
 class Generation(Struct, frozen=True):
@@ -25,15 +25,16 @@ class Generation(Struct, frozen=True):
     """The part of `cost` that is only a bound, and has not been written off."""
 
 
-def generation_starts(store: Database, run: int, until_seq: int) -> list[tuple[int, float]]:
-    """The `seq` and the time at which each began, up to the one that begins at `until_seq`."""
-    sql = "SELECT id - ?, time FROM journal WHERE id BETWEEN ? AND ? AND kind = ? AND step = '' ORDER BY id"
-    return store.query(sql, run * SPAN, run * SPAN, run * SPAN + until_seq, Load.kind)
-
-
 def generations_before(store: Database, run: int, first_seq: int) -> list[Generation]:
-    starts = generation_starts(store, run, first_seq) if first_seq > 1 else []
-    opened = [read_rows(store, run, seq, kinds=[Opened.kind], limit=1)[0].read(Opened) for seq, _ in starts]
+    starts: list[tuple[int, float]] = []
+    opened: list[Opened] = []
+    for row in iter_rows(store, run, kinds=(Load.kind, Opened.kind), steps=[""]) if first_seq > 1 else ():
+        if row.kind == Load.kind:
+            if row.seq > first_seq:
+                break
+            starts.append((row.seq, row.time))
+        elif len(opened) < len(starts):  # Any other is a resume's.
+            opened.append(row.read(Opened))
     write_offs = read_rows(store, run, 1, kinds=[WriteOff.kind]) if any(o.unconfirmed for o in opened) else []
     written_off = write_offs[-1].seq if write_offs else 0
     generations: list[Generation] = []

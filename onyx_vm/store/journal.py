@@ -5,16 +5,23 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from itertools import starmap
+from itertools import chain, islice, starmap
+
+from msgspec.structs import astuple, replace
 
 from onyx_vm.model.protocol import Body, Load, encode
-from onyx_vm.model.records import ModelCall, Row
-from onyx_vm.store.compression import PLAIN, SMALLEST, Compressor, Decompressor
+from onyx_vm.model.records import Row
+from onyx_vm.store import blocks
+from onyx_vm.store.blocks import BLOCK, BLOCK_BYTES, BLOCK_ROWS, Stored
 from onyx_vm.store.database import SPAN, Database, StoreError
 
 PAGE = 2000
 _HUGE = 100_000
-"""A row of more bytes is fetched by itself, so that a page of them never is in memory at once."""
+"""A row of more bytes is fetched by itself, as a block is, so that a page of them never is in memory."""
+_ROW_BYTES = 50
+"""About what a plain row takes besides its data."""
+_WORTH_PACKING = 4000
+"""Bytes. Less than a page of the database stays plain."""
 
 
 def read_rows(
@@ -40,38 +47,70 @@ def iter_rows(
     limit: int = SPAN,
     last_seq: int = SPAN - 1,
 ) -> Iterator[Row]:
-    """As `read_rows`, with one page in memory at a time."""
-    start = run * SPAN
+    """As `read_rows`, with one page or block in memory at a time."""
+    pieces = _read_pieces(store, run * SPAN, first_seq, last_seq, set(kinds), set(steps), min(limit, PAGE))
+    return islice(chain.from_iterable(pieces), max(limit, 0))
+
+
+def _read_pieces(
+    store: Database,
+    start: int,
+    first_seq: int,
+    last_seq: int,
+    kinds: set[str],
+    steps: set[str],
+    page_size: int,
+) -> Iterator[Sequence[Row]]:
     sql = (
-        f"SELECT id - ?, time, kind, step, source, CASE WHEN length(data) < {_HUGE} THEN data END "
+        "SELECT id - ?, time, kind, step, source, "
+        f"CASE WHEN kind <> '{BLOCK}' AND length(data) < {_HUGE} THEN data END "
         "FROM journal WHERE id BETWEEN ? AND ?"
     )
     for column, values in (("kind", kinds), ("step", steps)):
-        sql += f" AND {column} IN ({', '.join('?' * len(values))})" if values else ""
-    sql += " ORDER BY id LIMIT ?"
-
-    def stored_between(first: int, end: int) -> list[bytes]:
-        between = "SELECT data FROM journal WHERE id >= ? AND id < ? AND data < ? ORDER BY id"
-        return [data for (data,) in store.query(between, start + first, start + end, PLAIN)]
-
-    decompress = Decompressor(stored_between).decompress
-    while limit > 0:
-        page = store.query(sql, start, start + first_seq, start + last_seq, *kinds, *steps, min(limit, PAGE))
+        if values:
+            sql += f" AND ({column} IN ({', '.join('?' * len(values))}) OR kind = '{BLOCK}')"
+    sql += f" ORDER BY id LIMIT {page_size}"
+    # The block that holds `last_seq` may end after it.
+    end = start + min(last_seq + BLOCK_ROWS, SPAN - 1)
+    has_more = True
+    while has_more:
+        page = store.query(sql, start, start + first_seq, end, *kinds, *steps)
+        has_more, plain = len(page) == page_size, []
         for row in starmap(Row, page):
-            try:
-                if row.data is None:
-                    [(row.data,)] = store.query("SELECT data FROM journal WHERE id = ?", start + row.seq)
-                if row.data < PLAIN:
-                    row.data = decompress(row.seq, row.data)
-            except ValueError as error:
-                raise StoreError(
-                    f"Row {row.seq} of a run's journal in {store.where} cannot be read: {error}. "
-                    "Unless the run was just pruned, restore the store from a backup."
-                ) from None
-            yield row
-        if len(page) < PAGE:
-            return
-        first_seq, limit = page[-1][0] + 1, limit - PAGE
+            if row.data is None:
+                yield plain
+                plain = []
+                if (rows := _fetch(store, start, row, kinds, steps)) is None:
+                    has_more = True
+                    break
+                is_whole = rows and first_seq <= rows[0].seq and row.seq <= last_seq
+                yield rows if is_whole else [each for each in rows if first_seq <= each.seq <= last_seq]
+            elif row.seq <= last_seq:
+                plain.append(row)
+            first_seq = row.seq + 1
+            if first_seq > last_seq:
+                has_more = False
+                break
+        yield plain
+
+
+def _fetch(store: Database, start: int, row: Row, kinds: set[str], steps: set[str]) -> list[Row] | None:
+    """What a block or a huge row holds. None if it was packed or pruned since it was listed."""
+    if row.kind == BLOCK and kinds and kinds.isdisjoint(row.source.split()):
+        return []
+    if not (
+        found := store.query("SELECT data FROM journal WHERE id = ? AND kind = ?", start + row.seq, row.kind)
+    ):
+        return None
+    if row.kind != BLOCK:
+        return [replace(row, data=found[0][0])]
+    try:
+        return blocks.unpack(row.seq, found[0][0], kinds, steps)
+    except ValueError as error:
+        raise StoreError(
+            f"The rows up to {row.seq} of a run's journal in {store.where} cannot be read: {error}. "
+            "Restore the store from a backup."
+        ) from None
 
 
 def last_row(store: Database, run: int) -> Row:
@@ -95,11 +134,21 @@ class StoredRows:
 
 def update_time(store: Database, run: int, row: Row) -> None:
     """Only for a last row from which nothing has followed."""
-    store.query("UPDATE journal SET time = ? WHERE id = ?", row.time, run * SPAN + row.seq)
+    start = run * SPAN
+    sql = "SELECT id, kind, data FROM journal WHERE id >= ? ORDER BY id LIMIT 1"
+    [(id, kind, data)] = store.query(sql, start + row.seq)
+    time = row.time
+    if kind == BLOCK:
+        rows = (row if each.seq == row.seq else each for each in blocks.unpack(id - start, data))
+        _, time, *_, data = blocks.pack([astuple(each) for each in rows])
+    store.query("UPDATE journal SET time = ?, data = ? WHERE id = ?", time, data, id)
 
 
 class Journal:
-    """The owner's end. Rows appended in one turn of the event loop share one transaction."""
+    """The owner's end. Rows appended in one turn of the event loop share one transaction.
+
+    Rows are stored plain at first. The transaction that stores a block of them deletes them.
+    """
 
     def __init__(
         self,
@@ -116,8 +165,12 @@ class Journal:
         self.failure: StoreError | None = None
         self._now = now
         self._on_failure = on_failure
-        self._rows: list[tuple[int, float, str, str, str, bytes]] = []
-        self._compressor = Compressor()
+        self._rows: list[Stored] = []
+        """Rows and blocks for the next transaction."""
+        self._unpacked: list[Stored] = []
+        self._unpacked_bytes = 0
+        self._replaced: tuple[int, int] | None = None
+        """The first and last id of the stored rows that the next transaction has in a block."""
         self._with_rows: dict[str, Callable[[], None]] = {}
         self._synced = 0
         self._waiters: list[asyncio.Future[None]] = []
@@ -132,18 +185,31 @@ class Journal:
             self._loop.call_later(0, self.flush)
         self.seq += 1
         row = Row(self.seq, self._now(), kind, step, source, data)
-        # Costs stay plain whatever their size, so that SQL can read them.
-        if len(data) >= SMALLEST and kind != ModelCall.kind:
-            if kind == Load.kind and not step:
-                self._compressor.end_stream()  # What came before a restart() may be pruned.
-            data = self._compressor.compress(self.seq, data)
-        self._rows.append((self.run * SPAN + self.seq, row.time, kind, step, source, data))
+        # What came before a restart() may be pruned, and a huge row must not slow the reading of others.
+        if len(data) > BLOCK_BYTES or (kind == Load.kind and not step):
+            self.pack()
+        stored = (self.run * SPAN + self.seq, row.time, kind, step, source, data)
+        self._rows.append(stored)
+        self._unpacked.append(stored)
+        self._unpacked_bytes += len(data)
+        if len(self._unpacked) >= BLOCK_ROWS or self._unpacked_bytes > BLOCK_BYTES:
+            self.pack()
         for observer in self.observers:
             observer(row)
         return row
 
     def append(self, step: str, source: str, body: Body) -> Row:
         return self.add(body.kind, step, source, encode(body))
+
+    def pack(self) -> None:
+        """Make one block of the rows since the last. Call it just after adding a row."""
+        rows, size = self._unpacked, self._unpacked_bytes
+        self._unpacked, self._unpacked_bytes = [], 0
+        if size + _ROW_BYTES * len(rows) < _WORTH_PACKING:
+            return
+        if len(self._rows) < len(rows):
+            self._replaced = rows[0][0], rows[-1][0]
+        self._rows[-len(rows) :] = [blocks.pack(rows)]
 
     def also(self, name: str, write: Callable[[], None]) -> None:
         """Make another write in the transaction of the rows just added. The last of one name counts."""
@@ -173,6 +239,9 @@ class Journal:
     def write(self) -> None:
         """Store the rows added so far, in the transaction that is open."""
         self.store.fence(self.run)
+        if self._replaced:
+            self.store.query("DELETE FROM journal WHERE id BETWEEN ? AND ?", *self._replaced)
+            self._replaced = None
         self.store.insert_many("INSERT INTO journal VALUES (?, ?, ?, ?, ?, ?)", self._rows)
         self._rows = []
         while self._with_rows:

@@ -97,12 +97,18 @@ def _add_costs(store: Database) -> None:
             store.query(statement)
 
 
+def _free_pages_at_commit(store: Database) -> None:
+    if not store.is_shared:
+        store.query("PRAGMA auto_vacuum = FULL")
+
+
 STEPS: tuple[Callable[[Database], None], ...] = (
     _add_triggers,
     _add_costs,
     _upgrade_queue,
     _upgrade_journal,
     _upgrade_sessions,
+    _free_pages_at_commit,
 )
 """From format 1 to 2, in order and in one transaction."""
 

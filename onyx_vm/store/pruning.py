@@ -1,5 +1,7 @@
 """Deleting what is old, and that nothing which stays still needs."""
 
+from collections import Counter
+
 from onyx_vm.model import protocol
 from onyx_vm.model.protocol import Load, StateAt
 from onyx_vm.model.records import StopReason
@@ -39,10 +41,8 @@ def _is_over(store: Database, run: RunRecord) -> bool:
     """A chat never ends. One of `chat -p` is over if it was closed with nothing at work."""
     if not (run.outcome and run.outcome.reason is StopReason.CLOSED and run.launch.unattended):
         return run.has_ended or _is_replaced(run)
-    start = run.number * SPAN
-    sql = "SELECT kind, count(*) FROM journal WHERE id BETWEEN ? AND ? GROUP BY kind"
-    counts = dict(store.query(sql, start + run.first_seq, start + SPAN - 1))
-    begun, ended = (sum(counts.get(kind, 0) for kind in kinds) for kinds in (_BEGINNINGS, _ENDINGS))
+    counts = Counter(row.kind for row in iter_rows(store, run.number, run.first_seq))
+    begun, ended = (sum(counts[kind] for kind in kinds) for kinds in (_BEGINNINGS, _ENDINGS))
     return begun - ended <= 1  # That is the chat's own program.
 
 
@@ -61,11 +61,11 @@ def _delete(store: Database, run: RunRecord) -> bool:
 
 
 def _drop_generations(store: Database, run: RunRecord, before: float) -> None:
-    """Each goes whole or stays whole, since its compressed rows build on each other."""
-    start = run.number * SPAN
-    sql = "SELECT max(id) FROM journal WHERE id BETWEEN ? AND ? AND kind = ? AND step = '' AND time < ?"
-    if kept := store.query(sql, start, start + run.first_seq, Load.kind, before)[0][0]:
-        store.query("DELETE FROM journal WHERE id >= ? AND id < ?", start, kept)
+    """Each goes whole or stays whole. No block holds rows of two."""
+    loads = iter_rows(store, run.number, kinds=[Load.kind], steps=[""], last_seq=run.first_seq)
+    if kept := max((row.seq for row in loads if row.time < before), default=0):
+        start = run.number * SPAN
+        store.query("DELETE FROM journal WHERE id >= ? AND id < ?", start, start + kept)
 
 
 def _prune_state(store: Database, before: float) -> None:

@@ -46,7 +46,8 @@ class Sqlite(Database):
         # Switching to WAL does not wait for other connections as other statements do.
         lock = self._lock("create", fcntl.LOCK_EX) if self._path else None
         try:
-            self.query("PRAGMA auto_vacuum = INCREMENTAL")
+            # Each commit gives back the pages that it frees, such as those of rows that it packs.
+            self.query("PRAGMA auto_vacuum = FULL")
             self.query("PRAGMA journal_mode = WAL")
             with self.transaction():
                 for statement in () if self._has_tables() else TABLES:
@@ -145,10 +146,7 @@ class Sqlite(Database):
         return lock
 
     def reclaim_space(self) -> None:
-        try:
-            self._connection.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);")
-        except sqlite3.Error as error:
-            raise self._failed(error) from None
+        self.query("PRAGMA wal_checkpoint(TRUNCATE)")
         kept = {str(number) for (number,) in self.query("SELECT number FROM runs")}
         newest = max(map(int, kept), default=0)
         for lock in self._path.parent.glob("locks/[0-9]*") if self._path else ():

@@ -1,6 +1,7 @@
 import asyncio
 import json
 
+from support.journals import stored_bytes
 from support.project import wait_until
 from support.server import Failure, Reply, call, finish
 
@@ -267,7 +268,7 @@ def test_a_key_that_the_server_echoes_is_stored_nowhere(project, server, home, m
     done = project.run(source, "--allow-env", "ACME_KEY")
     assert "ACME_KEY" in done.error["message"] and server.count == 1
     assert key not in done.out + done.err
-    assert not any(key.encode() in path.read_bytes() for path in home.rglob("*") if path.is_file())
+    assert key.encode() not in stored_bytes(home)
 
 
 def test_a_paused_agent_begins_nothing_and_frees_its_slot(project, server):

@@ -2,11 +2,10 @@
 
 import asyncio
 import json
-import sqlite3
-from contextlib import closing
 from decimal import Decimal
 
 import pytest
+from support.journals import edit_journal
 from support.project import wait_until
 from support.server import Reply, Usage
 
@@ -19,11 +18,6 @@ from onyx_vm.service import Onyx, Surroundings
 def kill(project, process):
     process.kill()
     wait_until(lambda: project.record().status == "interrupted")
-
-
-def edit_journal(home, statement):
-    with closing(sqlite3.connect(home / "onyx.db")) as store, store:
-        store.execute(statement)
 
 
 def test_a_daily_budget_frees_a_dollar_after_a_whole_day():

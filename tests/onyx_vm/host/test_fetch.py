@@ -6,6 +6,7 @@ import threading
 from urllib.parse import parse_qs
 
 import pytest
+from support.journals import stored_bytes
 from support.project import wait_until
 from support.toolkit import loopback_site
 
@@ -37,10 +38,6 @@ def run(project, site, body, *flags):
     return project.run(source(body), f"url={site.url}", "--allow-host", site.host, *flags)
 
 
-def stored(home):
-    return b"".join(path.read_bytes() for path in home.rglob("*") if path.is_file())
-
-
 def test_a_secret_arrives_in_every_part_of_a_request_and_is_stored_nowhere(project, site, home):
     site.pages["/echo"] = 200, {"X-Seen": TOKEN}, json.dumps({"seen": TOKEN}).encode()
     body = """
@@ -63,7 +60,7 @@ return [first.status, first.headers["X-ID"], first.json(), echo.json(), echo.hea
     assert base64.b64decode(basic.headers["Authorization"][6:]).decode() == f"me:{TOKEN}"
     hidden = result[3]["seen"]
     assert result == [200, "7", {"ok": True}, {"seen": hidden}, "[redacted:CRM]", "[redacted:CRM]\n"]
-    assert hidden.startswith("[redacted:CRM") and b"71c2e" not in stored(home)
+    assert hidden.startswith("[redacted:CRM") and b"71c2e" not in stored_bytes(home)
 
 
 def test_a_secret_goes_only_to_its_host_also_after_a_redirect(project, site):
@@ -99,7 +96,7 @@ def test_a_whole_address_can_be_a_secret_from_a_file(project, site, home, tmp_pa
     assert done.error["type"] == "FetchFailed" and [each.path for each in site.requests] == [
         "/hooks/T0KEN12345"
     ]
-    assert "T0KEN" not in done.out + done.err and b"T0KEN" not in stored(home)
+    assert "T0KEN" not in done.out + done.err and b"T0KEN" not in stored_bytes(home)
 
 
 def test_a_stand_in_is_refused_elsewhere_and_cannot_be_forged(project, site, server):

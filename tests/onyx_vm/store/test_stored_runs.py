@@ -55,7 +55,7 @@ def test_prune_takes_a_runs_own_state_and_spares_what_a_stopped_retry_reads(stor
 
 @pytest.mark.anyio
 async def test_a_generation_can_be_read_without_the_one_before(store):
-    journal, text = Journal(store, 1, 0, time.time, print), encode("word " * 100)
+    journal, text = Journal(store, 1, 0, time.time, print), encode("word " * 1000)
     for _ in range(2):
         journal.add("load", "", "", text)
     journal.flush()

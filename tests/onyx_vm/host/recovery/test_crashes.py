@@ -8,6 +8,7 @@ from support.crashes import crash_and_resume
 from support.server import call
 
 from onyx_vm.service import Onyx
+from onyx_vm.store.journal import read_rows
 from onyx_vm.store.sqlite import Sqlite
 
 FIXTURES = Path(__file__).parent / "stores"
@@ -26,14 +27,10 @@ async def test_after_a_power_cut_nothing_that_showed_outside_is_missing(project,
     disk, real_sync = project.path / "disk.db", Sqlite.sync
 
     def sync(store):
-        with (
-            closing(sqlite3.connect(home / "onyx.db")) as source,
-            closing(sqlite3.connect(":memory:")) as copy,
-        ):
-            source.backup(copy)
-            lines = copy.execute("SELECT kind || ' ' || step || char(10) FROM journal").fetchall()
+        with closing(Sqlite(home / "onyx.db")) as copy:
+            lines = [f"{row.kind} {row.step}\n" for run in (1, 2) for row in read_rows(copy, run)]
         real_sync(store)
-        disk.with_suffix(".new").write_text("".join(line for (line,) in lines))
+        disk.with_suffix(".new").write_text("".join(lines))
         disk.with_suffix(".new").replace(disk)
 
     def script(seen):

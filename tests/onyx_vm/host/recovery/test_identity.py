@@ -4,6 +4,7 @@ import json
 from contextlib import closing
 
 import pytest
+from support.journals import edit_journal
 from support.server import call, finish
 
 from onyx_vm.store.database import SPAN
@@ -55,7 +56,7 @@ def rewrite_requests(home, change):
         for row in read_rows(store, 1):
             if row.kind in ("agent", "sh", "ask", "state_read", "state_update"):
                 row.data = json.dumps(json.loads(row.data, object_hook=change)).encode()
-            store.query("UPDATE journal SET data = ? WHERE id = ?", row.data, SPAN + row.seq)
+                edit_journal(home, "UPDATE journal SET data = ? WHERE id = ?", row.data, SPAN + row.seq)
 
 
 @pytest.fixture

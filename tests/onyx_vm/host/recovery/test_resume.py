@@ -5,6 +5,7 @@ import sqlite3
 from contextlib import closing
 from decimal import Decimal
 
+from support.journals import edit_journal
 from support.project import children_of, wait_until
 from support.server import Reply, call
 
@@ -94,8 +95,7 @@ def test_sleep_counts_the_time_stopped_and_a_timeout_does_not(project, home):
     process = project.start("run", "main")
     project.wait_for("sleep")
     kill(project, process)
-    with closing(sqlite3.connect(home / "onyx.db")) as store, store:
-        store.execute("UPDATE journal SET time = time - 4000")
+    edit_journal(home, "UPDATE journal SET time = time - 4000")
     assert project.onyx("resume", "last", "--json").result == "woke"
 
 
@@ -140,8 +140,7 @@ def test_a_replay_that_diverges_runs_nothing(project, home):
     """
     project.run(source)
     project.onyx("answer", "last", "yes")
-    with closing(sqlite3.connect(home / "onyx.db")) as store, store:
-        store.execute("UPDATE journal SET data = ? WHERE kind = 'checkpoint'", [b'{"message":"other"}'])
+    edit_journal(home, "UPDATE journal SET data = ? WHERE kind = 'checkpoint'", b'{"message":"other"}')
     done = project.onyx("resume", "last", "--json")
     assert (done.code, done.error["type"], done.error["line"]) == (1, "ReplayMismatch", 4)
     assert all(part in done.error["message"] for part in ("before", "other", "onyx retry"))
