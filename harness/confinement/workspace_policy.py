@@ -44,7 +44,8 @@ class WorkspacePolicy:
         """What its network was narrowed to."""
         self._only: tuple[str, ...] | None = None
         self._also_readable: tuple[str, ...] = ()
-        self._hidden: tuple[str, ...] = ()
+        self.hidden: tuple[str, ...] = ()
+        """What the program has hidden from it."""
 
     @property
     def grants(self) -> Grants:
@@ -105,7 +106,7 @@ class WorkspacePolicy:
             narrowed._only = tuple(str(narrowed.resolve(path, write=True)) for path in writable)
         if read_only:
             narrowed._only = ()
-        narrowed._hidden += tuple(real_path(path, narrowed.cwd) for path in hidden)
+        narrowed.hidden += tuple(real_path(path, narrowed.cwd) for path in hidden)
         return narrowed
 
     def reading(self, *folders: Path) -> Self:
@@ -139,10 +140,8 @@ class WorkspacePolicy:
         return self._hiding(rules)
 
     def _hiding(self, rules: Rules) -> Rules:
-        if self._hidden:
-            rules.update(
-                {path: Access.NONE for path in (*rules, *self._hidden) if within(path, self._hidden)}
-            )
+        if self.hidden:
+            rules.update({path: Access.NONE for path in (*rules, *self.hidden) if within(path, self.hidden)})
         return rules
 
     def resolve(self, path: str, *, write: bool = False) -> Path:
@@ -176,7 +175,7 @@ class WorkspacePolicy:
     def explain(self, real: str, write: bool) -> str:
         if within(real, [os.path.realpath(onyx_home())]) and not within(real, self.grants.worktrees):
             return f"{real} is refused: it belongs to Onyx itself."
-        if within(real, self._hidden):
+        if within(real, self.hidden):
             return f"{real} is refused: the program has hidden it from this agent."
         if not write:
             return f"Reading {real} is refused: it is outside what this run may read."
@@ -190,7 +189,7 @@ class WorkspacePolicy:
     def flag(self, real: str, write: bool) -> str | None:
         """The flag that would allow it. None would, if the program itself narrowed this copy."""
         narrowed = write and self._only is not None
-        if narrowed or within(real, [os.path.realpath(onyx_home()), *self.grants.git, *self._hidden]):
+        if narrowed or within(real, [os.path.realpath(onyx_home()), *self.grants.git, *self.hidden]):
             return None
         place = next((path for path in self.grants.protected if write and within(real, [path])), real)
         return (Permissions(write=(place,)) if write else Permissions(read=(place,))).flags()[0]

@@ -233,7 +233,7 @@ class Execution:
             os.makedirs(cache, exist_ok=True)
         with CREATING_HOME:
             downloads = user_caches(grants)
-            downloads.fill(cache)
+            shared, variables = downloads.fill(cache, " ".join(launch.argv), {launch.cwd, grants.root})
             if not os.path.lexists(home):
                 shown = [*grants.named, *grants.readable]
                 if Credential.SSH in self.command.using:
@@ -244,10 +244,15 @@ class Execution:
         launch.rules.update(dict.fromkeys((home, cache), Access.WRITE))
         launch.env = environment.private_folders(launch.tmp, cache) | launch.env | {"HOME": home}
         adapted = downloads.variables(home, cache, launch.rules) | environment.shims(home, launch.env)
+        adapted |= variables
         launch.env |= {
             name: value for name, value in adapted.items() if name not in workspace.permissions.env
         }
-        launch.rules.allow(downloads.readable, Access.READ)
+        launch.rules |= {
+            path: access
+            for path, access in shared.items()
+            if not (launch.rules.access(path) or paths.within(path, workspace.hidden))
+        }
 
     def _add_proxy(self, launch: Launch, *, private_network: bool) -> None:
         from harness.confinement.process.proxy import Proxy

@@ -11,6 +11,7 @@ from pathlib import Path
 from harness.confinement import paths
 from harness.confinement.git import config as git_config
 from harness.confinement.git.repository import Repository
+from harness.confinement.process.python_caches import URL_CREDENTIAL
 from harness.confinement.toolchains import CERTIFICATES, managers, uv_pythons
 
 INHERITED = re.compile(
@@ -26,6 +27,8 @@ INHERITED_ONLINE = re.compile(
     r"(?i:(https?|all|no)_proxy|npm_config_registry)|(PIP|UV)_(EXTRA_)?INDEX_URL|UV_(DEFAULT_)?INDEX"
     r"|UV_NATIVE_TLS|PIP_TRUSTED_HOST|GOPROXY|HF_ENDPOINT"
 )
+# uv files its cache by index, so it needs these even to work offline.
+UV_INDEXES = re.compile(r"UV_(EXTRA_)?INDEX_URL|UV_(DEFAULT_)?INDEX")
 # No terminal is there to answer a prompt, close an editor or turn a page.
 UNATTENDED = {
     "TERM": "dumb",
@@ -43,7 +46,8 @@ CACHES = {
     "GRADLE_USER_HOME": "/gradle",
     "UV_PYTHON_INSTALL_DIR": "/uv-python",
 }
-MIRROR_FILES = (".config/pip/pip.conf", ".pip/pip.conf", ".config/uv/uv.toml", ".npmrc")
+UV_SETTINGS = ".config/uv/uv.toml"
+MIRROR_FILES = (".config/pip/pip.conf", ".pip/pip.conf", UV_SETTINGS, ".npmrc")
 SECRET = re.compile(r"(?i)auth|token|password|secret|key *=|://[^/\s]*@")
 
 GIT_IDENTITY = re.compile(
@@ -72,6 +76,8 @@ def inherited(names: tuple[str, ...], net: bool) -> dict[str, str]:
     env = {"PATH": os.defpath, **UNATTENDED}
     for name, value in os.environ.items():
         listed = INHERITED.fullmatch(name) or (net and INHERITED_ONLINE.fullmatch(name))
+        if UV_INDEXES.fullmatch(name) and not re.search(URL_CREDENTIAL, value):
+            env[name] = value
         if name in names or (listed and not re.search(r"://[^/\s]*@", value)):
             env[name] = value
     return env
@@ -107,11 +113,12 @@ def create_home(home: str, repository: Repository | None, net: bool, granted: li
         ".gitconfig": git_config.render(git_identity(repository)),
         ".config/git/ignore": paths.read_text(_git_ignore_file()),
     }
-    for name in MIRROR_FILES if net else ():
+    for name in MIRROR_FILES if net else [UV_SETTINGS]:
         text = paths.read_text(os.path.expanduser(f"~/{name}"))
         if name == ".npmrc":
             text = "".join(line for line in text.splitlines(keepends=True) if not SECRET.search(line))
-        files[name] = "" if SECRET.search(text) else text
+        text = re.sub(r"(?m)^cache-dir *=.*", "", text)  # A command has a cache of its own.
+        files[name] = "" if SECRET.search(text) or (not net and re.search(URL_CREDENTIAL, text)) else text
     os.makedirs(home)
     for name, text in files.items():
         if text:

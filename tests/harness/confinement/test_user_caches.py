@@ -1,9 +1,11 @@
 """Real package managers: through the proxy, and offline from what the user has downloaded."""
 
 import base64
+import contextlib
 import hashlib
 import json
 import os
+import sqlite3
 import subprocess
 import sys
 from pathlib import Path
@@ -42,6 +44,28 @@ async def test_an_agent_can_commit_with_pre_commit_hooks(project, mechanism, ope
     await output(box, "git add . && git commit -qm second")
     assert (project / "checked.log").read_text() == ".pre-commit-config.yaml\n"
     assert (await box.run(f"cat {store}/patch1 || touch {next(store.glob('repo*'))}/new")).code
+
+
+async def test_another_project_s_hooks_cannot_be_asked_for(project, opened, user):
+    (store := user / ".cache/pre-commit/repo1").mkdir(parents=True)
+    with contextlib.closing(sqlite3.connect(store.parent / "db.db")) as table, table:
+        table.execute("CREATE TABLE repos (repo, ref, path)")
+        table.execute("INSERT INTO repos VALUES ('https://me:pw@git.test/a', 'v1', ?)", [str(store)])
+    (project / ".pre-commit-config.yaml").write_text("[{repo: https, rev: v1}, {repo: 'https://me'}]")
+    assert (await opened(project).run(f"ls {store} || grep pw@ $PRE_COMMIT_HOME/db.db")).code
+
+
+async def test_the_model_cache_shows_no_token_and_nothing_hidden(
+    project, mechanism, opened, user, monkeypatch
+):
+    (blob := user / "hf/datasets--a--b/blobs/1").parent.mkdir(parents=True)
+    blob.write_text("answers")
+    (user / "hf/token").write_text("hf_private")
+    for name in ("HF_HOME", "HF_HUB_CACHE"):
+        monkeypatch.setenv(name, str(user / "hf"))
+    box, read = opened(project), "cat $HF_HUB_CACHE/*/blobs/1"
+    assert (await box.run(f"{read} {user}/hf/token")).stdout == "answers"
+    assert (await box.narrow(hidden=[str(user / "hf")]).run(read)).code
 
 
 async def test_cargo(project, mechanism, opened, user, monkeypatch):
