@@ -1,7 +1,8 @@
-"""Twenty small file tasks for a weak model: Onyx beside a plain pydantic-ai agent with simple tools.
+"""Small file tasks for a weak model: Onyx beside a plain pydantic-ai agent with simple tools.
 
 The model is granite-4.0-350m on llama.cpp, always taking the likeliest token. Tool descriptions and errors
-may be tuned on the first ten tasks. Keep the other ten for measuring: do not read their transcripts.
+may be tuned on the first twenty tasks. The other twenty, in another project, are only for measuring:
+do not read their transcripts.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from support import llama
 from support.needs import TOOLS
 
 STEPS, MAX_OUTPUT, CONTEXT = 6, 150, 8192
-FILES = {
+LANTERN = {
     "notes.txt": "The meeting is on Thursday.\nBring the blue folder.\n",
     "config.ini": "[server]\nport = 8421\ndebug = false\n",
     "VERSION": "2.7.1\n",
@@ -32,6 +33,18 @@ FILES = {
     "data/prices.csv": "item,price\napple,13\npear,27\n",
     "docs/guide.md": "Install it first.\nThe secret word is walnut.\n",
     "logs/run.log": "INFO started\nERROR disk full\nINFO stopped\n",
+}
+BAKERY = {
+    "todo.md": "- order flour\n- call Marek about the oven\n- paint the door\n",
+    "settings.json": '{\n  "currency": "EUR",\n  "tables": 14,\n  "open": "closed"\n}\n',
+    "LICENSE": "Copyright 2019 Ingrid Solberg\n",
+    "hours.txt": "Monday: closed\nSaturday: 7 to 16\nWe recieve deliveries at dawn.\n",
+    "shop/cart.js": "const MAX_ITEMS = 32;\n\nfunction addItem(cart, item) {\n  cart.push(item);\n}\n",
+    "shop/tax.js": "function taxOf(price) {\n  return price * 0.19;\n}\n",
+    "recipes/rye.txt": "Rye bread\nBake for 55 minutes.\nAdd caraway.\n",
+    "recipes/scones.txt": "Scones\nBake for 12 minutes.\nAdd raisins.\n",
+    "staff/people.yaml": "baker: Tomasz\ncashier: Wanda\n",
+    "db/schema.sql": "CREATE TABLE orders (id INTEGER, total REAL);\n",
 }
 
 
@@ -44,7 +57,7 @@ def holds(path, text):
 
 
 def changes(path, old, new):
-    return holds(path, FILES[path].replace(old, new).strip())
+    return holds(path, (LANTERN | BAKERY)[path].replace(old, new).strip())
 
 
 TUNING = [
@@ -58,8 +71,6 @@ TUNING = [
     ("List the Python files in this project.", says("util.py")),
     ("Read VERSION, and then write what it holds to copy.txt.", holds("copy.txt", "2.7.1")),
     ("What is the error in the log file?", says("disk full")),
-]
-HELD_OUT = [
     ("Who maintains Lantern? See README.md.", says("Odile")),
     ("How much is a pear in data/prices.csv?", says("27")),
     ("Tell me the secret word from guide.md.", says("walnut")),
@@ -70,6 +81,28 @@ HELD_OUT = [
     ("Find the CSV file here, and give its path.", says("prices.csv")),
     ("Turn debug on in config.ini.", changes("config.ini", "false", "true")),
     ("Open the notes file. What colour is the folder that I should bring?", says("blue")),
+]
+HELD_OUT = [
+    ("Look at todo.md. Whom should I call about the oven?", says("Marek")),
+    ("How many tables are there, according to settings.json?", says("14")),
+    ("Who holds the copyright in LICENSE?", says("Solberg")),
+    ("For how long does recipes/rye.txt say to bake?", says("55")),
+    ("What is MAX_ITEMS in cart.js?", says("32")),
+    ("Who is the cashier? It is in people.yaml.", says("Wanda")),
+    ("Check the scones recipe and tell me what to add.", says("raisins")),
+    ("In which file is taxOf defined?", says("tax.js")),
+    ("Which file mentions caraway?", says("rye.txt")),
+    ("Is there an SQL file in this project? Give its name.", says("schema.sql")),
+    ("What files are in the recipes folder?", says("scones.txt")),
+    ("Write Fresh bread daily into a file called sign.txt.", holds("sign.txt", "Fresh bread daily")),
+    ("Make a file orders/next.txt that contains only the number 101.", holds("orders/next.txt", "101")),
+    ("Copy the contents of LICENSE to NOTICE.", holds("NOTICE", "Copyright 2019 Ingrid Solberg")),
+    ("Change EUR to NOK in settings.json.", changes("settings.json", "EUR", "NOK")),
+    ("hours.txt has 'recieve'. Correct it to 'receive'.", changes("hours.txt", "recieve", "receive")),
+    ("In shop/tax.js, replace 0.19 with 0.25.", changes("shop/tax.js", "0.19", "0.25")),
+    ("Rename addItem to addToCart in shop/cart.js.", changes("shop/cart.js", "addItem", "addToCart")),
+    ("The baker is now Piotr. Update staff/people.yaml.", changes("staff/people.yaml", "Tomasz", "Piotr")),
+    ("Update the year in LICENSE from 2019 to 2024.", changes("LICENSE", "2019", "2024")),
 ]
 PROGRAM = f"""
 from onyx_vm import program, run
@@ -113,11 +146,11 @@ def pydantic_ai(url, folder):
         yield ask
 
 
-def passes(ask, folder, prompt, check):
+def passes(ask, folder, files, prompt, check):
     """Every task has the same folder, so that the server's cache holds the start of the prompt."""
     for path in folder.iterdir():
         shutil.rmtree(path) if path.is_dir() else path.unlink()
-    for name, text in FILES.items():
+    for name, text in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
     answer = ask(prompt)
@@ -125,7 +158,8 @@ def passes(ask, folder, prompt, check):
 
 
 def main():
-    systems, sets = {"onyx": onyx, "pydantic-ai": pydantic_ai}, {"tuning": TUNING, "held-out": HELD_OUT}
+    systems = {"onyx": onyx, "pydantic-ai": pydantic_ai}
+    sets = {"tuning": (LANTERN, TUNING), "held-out": (BAKERY, HELD_OUT)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--system", choices=systems)
     parser.add_argument("--tasks", choices=sets)
@@ -140,7 +174,8 @@ def main():
         for system in [args.system] if args.system else systems:
             with systems[system](url, folder) as ask:
                 for name in [args.tasks] if args.tasks else sets:
-                    done = [passes(ask, folder, *task) for task in sets[name]]
+                    files, tasks = sets[name]
+                    done = [passes(ask, folder, files, *task) for task in tasks]
                     marks = "".join("+" if each else "-" for each in done)
                     print(f"{system:12} {name:9} {sum(done):2} of {len(done)}  {marks}", flush=True)
 
