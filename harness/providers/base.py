@@ -15,6 +15,7 @@ from harness.events import TextDelta
 from harness.messages import Assistant, CacheMarks, Image, Message, Usage
 from harness.prices import Price
 from harness.providers.prefixes import Prompts
+from harness.providers.silence import SharedTest, Test
 
 if TYPE_CHECKING:
     from harness.providers.history import EncodedHistory
@@ -70,6 +71,8 @@ class Request:
     """An upper bound of its input tokens, if one is known."""
     has_fallback: bool = False
     """Another model can take over, so a server that is down is not waited for."""
+    stalls: Test | None = None
+    """With a fallback, asked when only headers have come: whether the model does that to any request."""
     long_cache: bool = False
     """Its reservation allows for cache entries with the long lifetime."""
     cache: CacheMarks | None = None
@@ -124,6 +127,7 @@ class Throttle:
 class Health:
     avoid_until: float = 0.0
     """On the monotonic clock. Until then, a list of models passes over this one."""
+    stalling: SharedTest = field(default_factory=SharedTest)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from harness.config import Api
 from harness.errors import ConfigError, ProviderError
 from harness.events import TextDelta
 from harness.messages import Assistant, Usage
+from harness.providers import silence
 from harness.providers.attempt import Attempt
 from harness.providers.auth.keys import Key, configured_headers
 from harness.providers.base import Provider, Request, Throttle
@@ -26,7 +27,6 @@ from harness.providers.dialects.responses import Responses
 from harness.providers.failures import ServerFailure
 from harness.providers.history import bind_thinking
 from harness.providers.pool import ConnectionPool, core_url
-from harness.providers.silence import Silence
 from harness.providers.sse import EventParser
 from harness.providers.vendors import Vendor
 from harness.redaction import REDACTED, redact
@@ -39,6 +39,7 @@ CONNECT_SECONDS, HURRIED_CONNECT_SECONDS = 30, 5
 DRAIN_SECONDS = 0.25
 USUAL_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.5, 120
 
+_SILENT = "it is silent, and answers no other request"
 _DIALECTS: dict[Api, type[Dialect]] = {
     "openai-chat": Chat,
     "openai-responses": Responses,
@@ -76,7 +77,7 @@ class Server:
 
     def __init__(self, vendor: Vendor, key: Key) -> None:
         self.vendor, self.key = vendor, key
-        self.throttle, self.silence = Throttle(), Silence()
+        self.throttle, self.reachable = Throttle(), silence.SharedTest()
         try:
             self.url = httpx2.URL(vendor.base_url)
         except httpx2.InvalidURL as error:
@@ -113,7 +114,9 @@ class RemoteProvider(Provider):
                 raise
             yield self._reply_in(error, rejected=True)
             return
-        chunks = response.aiter_bytes()
+        chunks: AsyncIterator[bytes] = response.aiter_bytes()
+        if request.has_fallback:
+            chunks = self._watched(chunks, request.stalls)
         parser, size, opening = EventParser(), 0, b""
         try:
             async for chunk in chunks:
@@ -189,20 +192,34 @@ class RemoteProvider(Provider):
                     raise
 
     async def _send_or_leave(self, body: bytes) -> httpx2.Response:
-        sending = self._send(self._url, body, HURRIED_CONNECT_SECONDS)
         try:
-            return await self._server.silence.watch(sending, self._answers)
+            return await silence.watch(self._send(self._url, body, HURRIED_CONNECT_SECONDS), self._is_down)
         except TimeoutError:
-            message = f"{self._dialect.name}: {self._server.host} is silent, and answers no other request"
-            raise ProviderError("retry", message, rejected=False) from None
+            raise self._lost(httpcore2.ReadError(_SILENT)) from None
 
-    async def _answers(self) -> bool:
-        """An error is an answer too."""
+    async def _watched(
+        self, chunks: AsyncIterator[bytes], stalls: silence.Test | None
+    ) -> AsyncIterator[bytes]:
+        """The reply is being paid for by now, so one slow answer to the free request does not end it."""
         try:
-            await self.validate_auth()
-        except ProviderError as error:
-            return error.status is not None
-        return True
+            while chunk := await silence.watch(anext(chunks, b""), self._is_down, times=2, stalls=stalls):
+                stalls = None
+                yield chunk
+        except TimeoutError:
+            raise httpcore2.ReadError(_SILENT) from None
+
+    async def _is_down(self) -> bool:
+        async def no_answer() -> bool:
+            try:
+                async with asyncio.timeout(silence.ANSWER_SECONDS):
+                    await self.validate_auth()
+            except TimeoutError:
+                return True
+            except ProviderError as error:
+                return error.status is None  # An error from the server is an answer too.
+            return False
+
+        return await self._server.reachable.fails(no_answer)
 
     async def _send(
         self, url: httpcore2.URL, body: bytes = b"", connect: float = CONNECT_SECONDS

@@ -115,6 +115,16 @@ class Ledger:
                 self.settle(claim, Decimal(0))
             raise
 
+    def reserve_at_once(self, claim: Claim) -> bool:
+        """For a tiny claim that must not wait. It goes ahead of the queue, if there is room for it."""
+        claim.dollars, now = claim.price.ceiling(claim.input_tokens, claim.max_output), self._clock.now()
+        if claim.dollars and any(
+            claim.dollars > each.left(now) - each.reserved for each in claim.budget.chain
+        ):
+            return False
+        self.hold(claim)
+        return True
+
     def hold(self, claim: Claim) -> None:
         """Reserve it, whether or not it fits. On a resume, for a call that is still under way."""
         for budget in claim.budget.chain:

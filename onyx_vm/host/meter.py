@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from harness import meter
+from harness.errors import ProviderError
 from harness.messages import Assistant, Usage
 from harness.providers.base import Conversation, Model
 from onyx_vm.host.budget import Claim, HeldUp
@@ -60,20 +61,12 @@ class StepMeter:
     ) -> "Reservation":
         """`batch` is the call's id in a batch, if it will go in one."""
         run, step = self._run, self._step
-        # First, since a reservation that is held through a pause would block others.
-        await self._while_paused()
         claim = Claim(self._budget, model.price, input_tokens, max_output)
-        with ExitStack() as waiting:
-
-            def on_wait() -> None:
-                run.record(step, Waiting(WaitReason.BUDGET))
-                waiting.enter_context(self._scheduler.sleeping(step))
-
-            try:
-                await run.ledger.reserve(claim, on_wait)
-            except HeldUp as held_up:
-                run.suspend(StopReason.UNCONFIRMED_COST, str(held_up), step)
-                raise asyncio.CancelledError from None
+        if not (purpose == "probe" and self.open):
+            await self._wait_for(claim)
+        # It goes beside a call in flight. If it waited, the step would seem idle and the run could stop.
+        elif self._scheduler.is_paused(step.name) or not run.ledger.reserve_at_once(claim):
+            raise ProviderError("quota", "No probe can be made now.")
         entries = len(self.entries)
         run.record(step, ModelRequest(model.name, claim.dollars, claim.max_output, entries, purpose, batch))
         run.began_work = True
@@ -85,6 +78,22 @@ class StepMeter:
             reservation.settle(Usage())
             raise
         return reservation
+
+    async def _wait_for(self, claim: Claim) -> None:
+        run, step = self._run, self._step
+        # First, since a reservation that is held through a pause would block others.
+        await self._while_paused()
+        with ExitStack() as waiting:
+
+            def on_wait() -> None:
+                run.record(step, Waiting(WaitReason.BUDGET))
+                waiting.enter_context(self._scheduler.sleeping(step))
+
+            try:
+                await run.ledger.reserve(claim, on_wait)
+            except HeldUp as held_up:
+                run.suspend(StopReason.UNCONFIRMED_COST, str(held_up), step)
+                raise asyncio.CancelledError from None
 
 
 @dataclass

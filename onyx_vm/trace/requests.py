@@ -39,7 +39,9 @@ def sent_request(trace: Trace, node: Node, number: int, settings: Settings) -> A
         raise HarnessError(f"{writer} wrote that request, and the journal has only its messages and cost.")
     request = _rebuild(trace, [each for each in rows if each.seq < row.seq], sent)
     # The cache marks that it had are stored with its reply.
-    following = (each for each in rows if each.seq > row.seq and each.kind in (ModelRequest.kind, "message"))
+    probes = {each.seq for each in requests if each.read(ModelRequest).purpose == "probe"}
+    later = (each for each in rows if each.seq > row.seq and each.seq not in probes)
+    following = (each for each in later if each.kind in (ModelRequest.kind, "message"))
     if (
         (after := next(following, None))
         and after.kind == "message"

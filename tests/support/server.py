@@ -240,12 +240,13 @@ class _Client(asyncio.Protocol):
             await asyncio.sleep(raw.delay)
         headers = "".join(f"{name}: {value}\r\n" for name, value in raw.headers.items())
         pending = f"HTTP/1.1 {raw.status} Scripted\r\ntransfer-encoding: chunked\r\n{headers}\r\n".encode()
-        for number, piece in enumerate(filter(None, raw.pieces)):
+        for number, piece in enumerate(raw.pieces):
             if number:
                 self.transport.write(pending)
                 pending = b""
                 await asyncio.sleep(raw.pause)
-            pending += b"%x\r\n%b\r\n" % (len(piece), piece)
+            if piece:  # An empty chunk would end the body.
+                pending += b"%x\r\n%b\r\n" % (len(piece), piece)
         self.transport.write(pending if raw.cut or raw.stall else pending + b"0\r\n\r\n")
         if raw.cut:
             self.transport.close()

@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -78,8 +79,10 @@ async def test_one_models_count_is_no_bound_for_another():
     assert meter.asked[1][1] > 5000
 
 
-@pytest.mark.parametrize(("others", "ending"), [("ok", "bad_request"), (None, "retry")])
-async def test_a_request_that_breaks_the_server_is_told_from_an_outage(others, ending):
+@pytest.mark.parametrize(
+    ("others", "ending", "turns", "probes"), [("ok", "bad_request", 8, 4), (None, "retry", 16, 2)]
+)
+async def test_a_request_that_breaks_the_server_is_told_from_an_outage(others, ending, turns, probes):
     def script(request):
         is_poison = request.messages[0].text == "poison"
         return ProviderError("retry", "HTTP 500", status=500) if is_poison or not others else others
@@ -87,11 +90,25 @@ async def test_a_request_that_breaks_the_server_is_told_from_an_outage(others, e
     with pytest.raises(ProviderError) as caught:
         await Agent(scripted_model(script), meter=(meter := Ledger())).run("poison")
     assert caught.value.kind == ending
-    assert [purpose for purpose, *_ in meter.asked].count("probe") == 1
+    assert Counter(purpose for purpose, *_ in meter.asked) == {"turn": turns, "probe": probes}
 
 
-async def test_an_outage_that_ends_at_the_probe_fails_nothing():
-    model = scripted_model(
-        [ProviderError("retry", "HTTP 500", status=500)] * retry.MOST_ATTEMPTS + ["ok", "4"]
-    )
+@pytest.mark.parametrize(
+    "replies",
+    [
+        "----+",  # The outage ends at the first probe,
+        "-" * 17 + "+",  # or at the last.
+        "----+-+-+-+",  # The request gets through at its last turn.
+        "----+-+-+--" + "-" * 6,  # A probe that fails shows that the server is at fault.
+    ],
+)
+async def test_a_server_that_fails_at_random_fails_no_agent(replies):
+    fault = ProviderError("retry", "HTTP 500", status=500)
+    model = scripted_model([*("ok" if each == "+" else fault for each in replies), "4"])
     assert await Agent(model).run("go") == "4"
+
+
+async def test_a_request_that_breaks_one_server_goes_to_all_the_others_first():
+    others = (failing("retry", 500, name="b/second"), scripted_model(lambda _: "third", name="c/third"))
+    agent = Agent(replace(failing("retry", 500), fallbacks=others), meter=(meter := Ledger()))
+    assert await agent.run("go") == "third" and len(meter.asked) == 5

@@ -45,6 +45,58 @@ async def test_a_slow_server_that_is_up_is_waited_for(check):
         assert await Agent(before_another(server.model())).run("go") == "first"
 
 
+def is_probe(seen):
+    return seen.prompt != "go"
+
+
+async def test_a_server_that_stalls_after_its_headers_is_left_after_one_probe(monkeypatch):
+    monkeypatch.setattr(silence, "SILENT_SECONDS", 0.3)
+    monkeypatch.setattr(fallbacks, "PATIENCE_SECONDS", 0.3)
+    with ModelServer(lambda _: Raw(b"", stall=True)) as server:
+        model, meter = before_another(server.model()), Ledger()
+        answers = await asyncio.gather(*(Agent(model, meter=meter).run("go") for _ in range(3)))
+    assert answers == ["second"] * 3
+    assert list(map(is_probe, server.requests)) == [False, False, False, True]
+    assert [purpose for purpose, *_ in meter.asked].count("probe") == 1
+
+
+async def test_a_server_that_dies_in_the_middle_of_a_reply_is_left(monkeypatch):
+    monkeypatch.setattr(silence, "ANSWER_SECONDS", 0.1)
+    monkeypatch.setattr(fallbacks, "PATIENCE_SECONDS", 0.1)
+    with ModelServer([Reply("fir", stall=True)]) as server:
+        server.routes["/v1/models"] = lambda seen: Raw(b"{}", delay=60)
+        assert await Agent(before_another(server.model())).run("go") == "second"
+
+
+async def test_one_missed_answer_does_not_end_a_reply_that_has_begun():
+    misses = iter([True, False, True, False])
+
+    async def is_down():
+        return next(misses, False)
+
+    assert await silence.watch(asyncio.sleep(0.4, "piece"), is_down, times=2) == "piece"
+
+
+@pytest.mark.parametrize(
+    ("opening", "to_a_probe"),
+    [(b"", "ok"), (b"", Failure(429)), (b"", Reply("queued", delay=60)), (b": thinking\n\n", None)],
+)
+async def test_a_model_that_reasons_in_silence_is_waited_for(monkeypatch, opening, to_a_probe):
+    """Also if the server has one slot, so that a probe has to queue."""
+    monkeypatch.setattr(silence, "SILENT_SECONDS", 0.2)
+    answer = b'data: {"choices": [{"delta": {"content": "first"}, "finish_reason": "stop"}]}\n\n'
+    probes = []
+
+    def script(seen):
+        if is_probe(seen):
+            return probes.append(seen) or to_a_probe
+        return Raw([opening, answer], pause=0.8)
+
+    with ModelServer(script) as server:
+        assert await Agent(before_another(server.model())).run("go") == "first"
+    assert len(probes) == (0 if opening else 1)
+
+
 async def test_a_wait_for_money_is_no_part_of_an_outage(monkeypatch):
     class Slow(Ledger):
         async def reserve(self, *arguments):

@@ -1,7 +1,9 @@
 """Where a provider's failure goes, seen through the `onyx` command."""
 
 import PIL.Image
-from support.server import Failure
+from support.server import Failure, Raw
+
+from onyx_vm.model.records import ModelCall, ModelRequest
 
 CATCHING = """
     @program
@@ -38,6 +40,24 @@ def test_a_list_of_models_falls_back_and_the_trace_says_so(project, server, home
     ]
     assert project.onyx("trace", "last").out.count("fell back to test/second") == 2
     assert "no credit" in project.onyx("trace", "last", "main/a").out
+
+
+def test_a_stalled_server_is_left_and_the_probe_is_in_the_bill(project, server, home):
+    server.configure(home, models=("first", "second"))
+    server.script = lambda seen: Raw(b"", stall=True) if seen.model == "first" else seen.model
+    source = """
+        @program
+        async def main() -> str:
+            return await run(prompt="Go", model=["first", "second"], tools=[])
+    """
+    assert project.run(source).result == "second"
+    asked = [row.read(ModelRequest) for row in project.rows("last", ModelRequest.kind)]
+    assert [(each.model, each.purpose) for each in asked] == [
+        ("test/first", "turn"),
+        ("test/first", "probe"),
+        ("test/second", "turn"),
+    ]
+    assert len(project.rows("last", ModelCall.kind)) == 3
 
 
 def test_a_role_that_is_not_configured_falls_back_and_check_notes_it(project, server):
