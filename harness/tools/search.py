@@ -34,15 +34,11 @@ _PLACE = re.compile(r"(?P<line>\d+)(?::(?P<column>\d+):(?P<offset>\d+):|-\d+-)")
 
 
 Glob = Annotated[
-    str,
-    Meta(
-        max_length=MAX_PATTERN,
-        description="Such as `*.py` (no slash: at any depth), `src/**/*.{ts,tsx}`, or `./*` (the top only).",
-    ),
+    str, Meta(description="Such as `*.py` (no slash: at any depth), `src/**/*.{ts,tsx}`, or `./*` (the top only).")
 ]
 Limit = Annotated[int, Meta(ge=1, le=MAX_FETCHED_LINES, description="The most lines to return.")]
 Regex = Annotated[
-    str, Meta(max_length=MAX_PATTERN, description="The text to find, as a ripgrep regular expression.")
+    str, Meta(description="The text to find, as a ripgrep regular expression.")
 ]
 FilesOnly = Annotated[bool, Meta(description="Leave the lines out, and give only the files' names.")]
 Context = Annotated[int, Meta(ge=0, le=100, description="Lines to show around each match.")]
@@ -86,6 +82,8 @@ def _command(workspace: Workspace, options: list[str], path: str, glob: str) -> 
     ripgrep's --glob would override .gitignore. So a file type picks the names, where it can, and a second
     ripgrep keeps the lines whose whole path matches.
     """
+    if max(map(len, [glob, *options])) > MAX_PATTERN + len("--regexp="):
+        raise ToolError(f"A pattern can have at most {MAX_PATTERN:,} characters.")
     with explained(f"search {path}"):
         if glob and workspace.resolve(path).is_file():
             glob = ""

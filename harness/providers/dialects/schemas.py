@@ -8,6 +8,13 @@ from harness.providers.history import Json
 from harness.schemas import allows, forms
 
 _UNIONS = ("oneOf", "anyOf", "allOf")
+_MOST_REPEATS = 1_000
+_COUNTS = {
+    "minLength": "At least {} characters.",
+    "maxLength": "At most {} characters.",
+    "minItems": "At least {} items.",
+    "maxItems": "At most {} items.",
+}
 
 
 def closed(schema: Json) -> Json:
@@ -83,6 +90,10 @@ def _mend(node: Json) -> None:
     for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:
             node[exclusive] = node.pop(bound)
+    # llama.cpp cannot make a grammar with such a count, and then constrains no call of any tool.
+    for keyword, words in _COUNTS.items():
+        if isinstance(node.get(keyword), int) and node[keyword] > _MOST_REPEATS:
+            node["description"] = f"{node.get('description') or ''} {words.format(node.pop(keyword))}".lstrip()
     if not isinstance(node.get("required", []), list):
         del node["required"]
     if isinstance(fields := node.get("properties"), dict):
