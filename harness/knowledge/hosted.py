@@ -96,11 +96,12 @@ async def _request(model: Model, endpoint: Endpoint, texts: Sequence[str]) -> _A
     from harness.tools.http import Rejected, bounded, exchange, read_body
 
     what = f"The embedder {model.name}"
-    url, request = f"{endpoint.base_url}/embeddings", {"model": model.id, "input": texts}
+    url, request = f"{endpoint.base_url}/embeddings", {"model": endpoint.model, "input": texts}
+    headers = await endpoint.headers()
     try:
         async with (
             bounded(what, TIMEOUT_SECONDS),
-            exchange(url, method="POST", headers=endpoint.headers, json=request) as response,
+            exchange(url, method="POST", headers=headers, json=request) as response,
         ):
             body = await read_body(response, MAX_ANSWER_BYTES)
     except ToolError as error:

@@ -136,9 +136,10 @@ class Endpoint:
 
     api: Api
     base_url: str
-    key: str | None = field(default=None, repr=False)
-    headers: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
-    """For OpenAI's APIs other than chat: the key, and the provider's own `headers`."""
+    model: str
+    """The name that a request gives."""
+    headers: Callable[[], Awaitable[dict[str, str]]] = field(repr=False, compare=False)
+    """For one request to an API of OpenAI's other than chat: the key, and the provider's own `headers`."""
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,11 @@ if TYPE_CHECKING:
 LOCAL, OLLAMA = "local", "ollama"
 TINY_MODEL = "local/HuggingFaceTB/SmolLM2-135M-Instruct"
 ROLES = ("fast", "deep")
+FAMILIES = (
+    *("sonnet", "opus", "haiku", "fable", "llama", "qwen"),
+    *(prefix[:-1] for vendor in VENDORS.values() for prefix in vendor.prefixes if prefix.endswith("-")),
+)
+"""What people call a model for short. Such a name is no role, unless config.toml makes it one."""
 CACHE_WRITE_MARKUP, CLAUDE_CACHE_READ = Decimal("1.25"), Decimal("0.1")
 USUAL_TIERS = ("auto", "default", "standard", "standard_only", "on_demand")
 UNLIMITED_REASONING = 128_000
@@ -36,6 +41,7 @@ class Models:
     def __init__(self, settings: Settings, default: str | None = None) -> None:
         self._settings = settings
         self._default = default
+        self._roles = list(dict.fromkeys([*ROLES, *settings.roles]))
         self._models: dict[str | None, Model] = {}
         self._servers: dict[tuple[str, str], Server] = {}
         self._keys: dict[str, Key] = {}
@@ -63,10 +69,17 @@ class Models:
         return ",".join(each for each in _members(name) if each not in unset) or None if unset else name
 
     def unset_roles(self, name: str | None) -> list[str]:
-        """A role is made of letters. With a digit or a vendor's prefix, a name is taken for a model's."""
+        """A role is made of letters. Any other name, or a slip for a known one, is left to `get`."""
         words = [each for each in _members(name) if re.fullmatch(r"[^\W\d]+([ -][^\W\d]+)*", each)]
-        known = (*ROLES, *self._settings.roles)
-        return [word for word in words if word not in known and not self._owners(word)]
+        unknown = [word for word in words if word not in self._roles and not self._owners(word)]
+        return [word for word in unknown if not self.probably_meant(word)]
+
+    def probably_meant(self, name: str) -> str | None:
+        """The role, model or family of models for which an unknown name is a slip or a nickname."""
+        bare = [full.partition("/")[2] for full in self._named()]
+        if name in self._roles or self._owners(name):
+            return None
+        return next((known for known in (*self._roles, *bare, *FAMILIES) if _is_slip(name, known)), None)
 
     def resolve(self, name: str | list[str] | None = None) -> str:
         """The "provider/model" that `name` stands for."""
@@ -116,10 +129,11 @@ class Models:
         vendors = (*VENDORS.values(), *self.vendors.values())
         return {vendor.api_key_env for vendor in vendors if vendor.api_key_env}
 
-    def endpoint(self, provider: str) -> Endpoint:
-        """A provider's address and key, for calls other than chat. Never a subscription's token."""
-        vendor = self._vendor(provider, provider)
-        return _endpoint(_reachable(vendor), EnvironmentKey(vendor))
+    def endpoint(self, name: str) -> Endpoint:
+        """Where a "provider/model" is served, for calls other than chat. It needs no price."""
+        provider, _, model = name.partition("/")
+        server = self._server(self._vendor(provider, name), model)
+        return _endpoint(server.vendor, model, server.key)
 
     async def aclose(self) -> None:
         for server in self._servers.values():
@@ -132,24 +146,34 @@ class Models:
         if slash and model:
             return f"{provider}/{model}"
         if len(owners := self._owners(name)) != 1:
-            raise self._unknown(name)
+            raise self.unknown(name)
         return f"{owners.pop()}/{name}"
 
-    def _owners(self, bare: str) -> set[str]:
+    def _named(self) -> list[str]:
         lists = (self._default, self._settings.model, *self._settings.models, *self._settings.roles.values())
-        named = [full.partition("/") for each in lists for full in _members(each)]
+        return [full for each in lists for full in _members(each)]
+
+    def _owners(self, bare: str) -> set[str]:
+        named = [full.partition("/") for full in self._named()]
         owners = {provider for provider, _, model in named if model == bare}
         return owners or {vendor.name for vendor in VENDORS.values() if bare.startswith(vendor.prefixes)}
 
     def _vendor(self, provider: str, name: str) -> Vendor:
         if provider not in self.vendors:
-            raise self._unknown(name)
+            raise self.unknown(name)
         return self.vendors[provider]
 
-    def _unknown(self, name: str) -> ConfigError:
+    def unknown(self, name: str) -> ConfigError:
+        hint = ""
+        if meant := self.probably_meant(name):
+            what = (
+                f"a model of the {meant} family"
+                if meant in FAMILIES and meant not in self._roles
+                else repr(meant)
+            )
+            hint = f" Did you mean {what}? If it is a role, add it to [roles]."
         return ConfigError(
-            f"Unknown model {name!r}. Write provider/model, or a role "
-            f"({', '.join(dict.fromkeys([*ROLES, *self._settings.roles]))}).\n"
+            f"Unknown model {name!r}. Write provider/model, or a role ({', '.join(self._roles)}).{hint}\n"
             f"Providers: {', '.join([*self.vendors, LOCAL])}.\n"
             f"`onyx models` lists what can be used here; add a provider in {onyx_home() / 'config.toml'}."
         )
@@ -175,7 +199,7 @@ class Models:
         from harness.providers.remote import RemoteProvider
 
         limit = given.max_output or output_limit(model, context)
-        endpoint = _endpoint(vendor, server.key)
+        endpoint = _endpoint(vendor, model, server.key)
         if provider == OLLAMA:
             from harness.providers.ollama import OllamaProvider
 
@@ -200,9 +224,23 @@ class Models:
         return self._servers[place]
 
 
+def unset_role_note(role: str) -> str:
+    return f"The role {role!r} is not under [roles] in config.toml, so the next choice of model runs."
+
+
 def _members(names: str | list[str] | None) -> list[str]:
     listed = names if isinstance(names, list) else (names or "").split(",")
     return [name.strip() for name in listed if name.strip()]
+
+
+def _is_slip(typed: str, known: str) -> bool:
+    """About one letter added, lost, changed or moved. "fact" is another word than "fast", and passes."""
+    import difflib
+
+    typed, known = typed.lower(), known.lower()
+    if typed[:1] != known[:1] or abs(len(typed) - len(known)) > 1:
+        return False
+    return sorted(typed) == sorted(known) or difflib.SequenceMatcher(None, typed, known).ratio() >= 0.8
 
 
 def _behind_its_gateway(vendor: Vendor) -> Vendor:
@@ -226,10 +264,13 @@ def _reachable(vendor: Vendor) -> Vendor:
     return vendor
 
 
-def _endpoint(vendor: Vendor, key: Key) -> Endpoint:
-    value = key.value if isinstance(key, EnvironmentKey) else None
-    signed = {"authorization": f"Bearer {value}"} if value else {}
-    return Endpoint(vendor.api, vendor.base_url.rstrip("/"), value, signed | configured_headers(vendor))
+def _endpoint(vendor: Vendor, model: str, key: Key) -> Endpoint:
+    async def headers() -> dict[str, str]:
+        is_subscription = vendor.login and not vendor.api_key_env  # Its token is only for chat.
+        value = None if is_subscription else await key.current()
+        return ({"authorization": f"Bearer {value}"} if value else {}) | configured_headers(vendor)
+
+    return Endpoint(vendor.api, vendor.base_url.rstrip("/"), vendor.extra_body.get("model", model), headers)
 
 
 def _configured(name: str, table: ProviderSettings) -> Vendor:

@@ -57,7 +57,7 @@ def image_tool(workspace: Workspace, settings: ImageSettings, models: Models, me
         if not (wanted := _FORMATS.get(Path(path).suffix.lower())):
             raise ToolError(f"{path} must end in one of: {', '.join(_FORMATS)}.")
         assert settings.model and settings.price is not None
-        endpoint = models.endpoint(settings.model.partition("/")[0])
+        endpoint = models.endpoint(settings.model)
         model = Model(settings.model, _ImagesOnly(), price=Price(fee=settings.price), endpoint=endpoint)
         await asyncio.to_thread(check, path)
         options = {"size": size} if wanted == "png" else {"size": size, "output_format": wanted}
@@ -83,6 +83,7 @@ async def _generate(model: Model, meter: Meter, request: dict[str, str]) -> byte
     from harness.tools.http import Rejected, call_api
 
     assert model.endpoint
+    headers = await model.endpoint.headers()
     reservation = await meter.reserve(model, 0, 1, "image")
     usage = None  # A request that was cut off may still be billed.
     try:
@@ -93,8 +94,8 @@ async def _generate(model: Model, meter: Meter, request: dict[str, str]) -> byte
             limit=MAX_ANSWER_BYTES,
             method="POST",
             url=f"{model.endpoint.base_url}/images/generations",
-            headers=model.endpoint.headers,
-            json={"model": model.id, **request},
+            headers=headers,
+            json={"model": model.endpoint.model, **request},
         )
         usage = Usage(output=1)
     except Rejected:

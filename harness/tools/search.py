@@ -34,12 +34,13 @@ _PLACE = re.compile(r"(?P<line>\d+)(?::(?P<column>\d+):(?P<offset>\d+):|-\d+-)")
 
 
 Glob = Annotated[
-    str, Meta(description="Such as `*.py` (no slash: at any depth), `src/**/*.{ts,tsx}`, or `./*` (the top only).")
+    str,
+    Meta(
+        description="Such as `*.py` (no slash: at any depth), `src/**/*.{ts,tsx}`, or `./*` (the top only)."
+    ),
 ]
 Limit = Annotated[int, Meta(ge=1, le=MAX_FETCHED_LINES, description="The most lines to return.")]
-Regex = Annotated[
-    str, Meta(description="The text to find, as a ripgrep regular expression.")
-]
+Regex = Annotated[str, Meta(description="The text to find, as a ripgrep regular expression.")]
 FilesOnly = Annotated[bool, Meta(description="Leave the lines out, and give only the files' names.")]
 Context = Annotated[int, Meta(ge=0, le=100, description="Lines to show around each match.")]
 

@@ -116,8 +116,8 @@ class ScriptedModels(Models):
     def unset_roles(self, name: str | None) -> list[str]:
         return []
 
-    def endpoint(self, provider: str) -> Endpoint:
-        raise ConfigError(f"A test cannot reach {provider}: under onyx_vm.testing every model is scripted.")
+    def endpoint(self, name: str) -> Endpoint:
+        raise ConfigError(f"A test cannot reach {name}: under onyx_vm.testing every model is scripted.")
 
     def _key(self, step: str) -> str:
         assert self.started

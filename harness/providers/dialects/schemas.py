@@ -93,7 +93,9 @@ def _mend(node: Json) -> None:
     # llama.cpp cannot make a grammar with such a count, and then constrains no call of any tool.
     for keyword, words in _COUNTS.items():
         if isinstance(node.get(keyword), int) and node[keyword] > _MOST_REPEATS:
-            node["description"] = f"{node.get('description') or ''} {words.format(node.pop(keyword))}".lstrip()
+            node["description"] = (
+                f"{node.get('description') or ''} {words.format(node.pop(keyword))}".lstrip()
+            )
     if not isinstance(node.get("required", []), list):
         del node["required"]
     if isinstance(fields := node.get("properties"), dict):

@@ -3,7 +3,7 @@
 import argparse
 
 from onyx_vm.check import gather, problems_in
-from onyx_vm.check.roles import unset_roles
+from onyx_vm.check.roles import check_roles
 from onyx_vm.check.stubs import FOLDER, write_stubs
 from onyx_vm.console import plain, print_json, say
 
@@ -20,13 +20,14 @@ def main(args: argparse.Namespace) -> int:
     sources = gather(args.paths)
     if args.stubs:
         say(f"Linked {len(write_stubs(sources))} modules in {FOLDER}/, where pyright and Pylance look.")
-    problems = problems_in(sources)
+    slips, notes = check_roles(sources)
+    problems = [*problems_in(sources), *slips]
     if args.json:
         print_json([{"file": each.path, "line": each.line, "message": each.message} for each in problems])
     else:
         for problem in problems:
             print(plain(str(problem)).replace("\n", " "), flush=True)
-    for note in unset_roles(sources):
+    for note in notes:
         say(str(note))
     if sources.modules:
         say(f"{_counted(len(problems), 'problem')} in {_counted(len(sources.modules), 'file')}.")

@@ -16,6 +16,7 @@ from harness.messages import Assistant, Entry, Summary, ToolResult, User, storab
 from harness.output import Output
 from harness.pairing import repair
 from harness.providers.base import Model
+from harness.providers.catalog import unset_role_note
 from harness.providers.downloads import check_download
 from harness.tools.attachments import with_attachments
 from harness.tools.base import Tool, ToolOutput
@@ -103,8 +104,12 @@ class AgentRun:
 
     def _model(self) -> Model:
         models, inherited = self.env.models, self.context.scopes.of(self.step.name).model
-        name = models.without_unset_roles(self.shared.model_name(self.step))
-        name = name or models.without_unset_roles(inherited)
+        name = None
+        for asked in (self.shared.model_name(self.step), inherited):
+            for role in models.unset_roles(asked):
+                self.shared.warn(unset_role_note(role))
+            if name := models.without_unset_roles(asked):
+                break
         if self.body.type not in EXTERNAL_AGENTS:
             if not self._main:  # A person chose that one's model.
                 check_download(name, models, self.env.config, self.env.workspace.permissions)

@@ -1,9 +1,13 @@
 """The makers' own auth libraries, each given credentials that it finds without leaving this machine."""
 
 import base64
+import io
 import json
 import os
+from contextlib import closing
+from decimal import Decimal
 
+import PIL.Image
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
@@ -11,9 +15,14 @@ from support.server import Failure, ModelServer, Raw, Reply
 from support.wire import anthropic
 
 from harness import Agent
-from harness.config import ProviderSettings, Settings
+from harness.config import ModelSettings, ProviderSettings, Settings
+from harness.confinement.workspace import Workspace
 from harness.errors import ConfigError, ProviderError
+from harness.knowledge.hosted import HostedEmbedder
+from harness.meter import unmetered
 from harness.providers.catalog import Models
+from harness.tools.images import image_tool
+from harness.tools.settings import ImageSettings
 
 pytestmark = pytest.mark.anyio
 
@@ -63,13 +72,17 @@ def test_addresses_come_from_the_usual_places(monkeypatch, tmp_path):
     assert "eu-west-1" in Models(Settings()).get("bedrock/openai.gpt-6.2-sol").endpoint.base_url
 
 
-async def test_azure_with_a_key_or_the_signed_in_account(server, monkeypatch, tmp_path):
-    monkeypatch.setenv("AZURE_OPENAI_ENDPOINT", server.origin)
+def sign_in_to_azure(monkeypatch, tmp_path):
     (az := tmp_path / "az").write_text(
         """#!/bin/sh\necho '{"accessToken": "entra-1", "expires_on": 9999999999}'"""
     )
     az.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+
+
+async def test_azure_with_a_key_or_the_signed_in_account(server, monkeypatch, tmp_path):
+    monkeypatch.setenv("AZURE_OPENAI_ENDPOINT", server.origin)
+    sign_in_to_azure(monkeypatch, tmp_path)
     await Agent(Models(Settings()).get("azure/gpt-5")).run("Hello")
     monkeypatch.setenv("AZURE_OPENAI_API_KEY", "azure-key-1")
     await Agent(Models(Settings()).get("azure/gpt-5")).run("Hello")
@@ -97,7 +110,7 @@ async def test_bedrock_with_access_keys(server, monkeypatch, model, path):
     assert sent.path == path and b"AKIDTEST" in signed and b"eu-west-1" in signed
 
 
-async def test_vertex_with_a_service_account(server, tmp_path):
+def sign_in_to_google(server, tmp_path):
     key = rsa.generate_private_key(65537, 2048).private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
@@ -106,6 +119,10 @@ async def test_vertex_with_a_service_account(server, tmp_path):
     (tmp_path / "google.json").write_text(json.dumps(account))
     tokens = iter(["google-1", "google-2", "google-3"])
     server.routes["/token"] = lambda _: Raw(json.dumps({"access_token": next(tokens)}).encode())
+
+
+async def test_vertex_with_a_service_account(server, tmp_path):
+    sign_in_to_google(server, tmp_path)
     server.script = [Failure(401), "ok"]
     await Agent(model_at(server, "vertex/gemini-2.5-pro")).run("Hello")
     assert [each.headers["authorization"] for each in server.requests] == [
@@ -122,3 +139,35 @@ async def test_vertex_with_a_service_account(server, tmp_path):
 
     server.routes["/publishers/anthropic/models/claude-sonnet-5-6:streamRawPredict"] = claude
     assert await Agent(model_at(server, "vertex/claude-sonnet-5-6")).run("Hello") == "From Claude."
+
+
+@pytest.mark.parametrize(
+    ("cloud", "path", "model", "token"),
+    [
+        ("azure", "", "mine", "entra-1"),
+        ("bedrock", "/v1", "mine", "bedrock-api-key-"),
+        ("vertex", "/endpoints/openapi", "google/mine", "google-"),
+    ],
+)
+async def test_embeddings_and_images_are_signed_too(server, monkeypatch, tmp_path, cloud, path, model, token):
+    sign_in_to_azure(monkeypatch, tmp_path)
+    sign_in_to_google(server, tmp_path)
+    for name in ("AWS_REGION", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "made-up-0123456789")
+    PIL.Image.new("RGB", (4, 4)).save(picture := io.BytesIO(), "png")
+    item, sent = {"embedding": [1.0], "b64_json": base64.b64encode(picture.getvalue()).decode()}, []
+    for api in ("embeddings", "images/generations"):
+        server.routes[f"{path}/{api}"] = lambda seen: (
+            sent.append(seen) or Raw(json.dumps({"data": [item]}).encode())
+        )
+    name, price = f"{cloud}/mine", Decimal(1)
+    settings = Settings(
+        providers={cloud: ProviderSettings(base_url=server.origin)},
+        models={name: ModelSettings(input_price=price, output_price=price)},
+    )
+    assert await HostedEmbedder(name, settings).embed(["a"]) == [[1.0]]
+    with closing(Workspace(tmp_path)) as workspace:
+        draw = image_tool(workspace, ImageSettings(name, price), Models(settings), unmetered)
+        await draw.function({"prompt": "A dot", "path": "dot.png"})
+    assert [json.loads(each.raw)["model"] for each in sent] == [model, model]
+    assert all(each.headers["authorization"].startswith(f"Bearer {token}") for each in sent)

@@ -45,6 +45,14 @@ async def test_typed_replies_at_once_then_a_cancel_then_overflow(models):
         assert json.loads(reply.text) in ({"mood": "good"}, {"mood": "bad"})
         assert reply.stop == "end" and reply.usage.input > 0
 
+    async def different_replies(temperature):
+        asked = [
+            Request("", [User("Name a thing.")], max_output=5, temperature=temperature) for _ in range(3)
+        ]
+        return len({reply.text for reply in await asyncio.gather(*map(model.provider.complete, asked))})
+
+    assert await different_replies(0) == 1 and await different_replies(5) > 1
+
     # As many endless replies as the engine has threads: were they not stopped, nothing else would run.
     endless = Request("", [User("Go")], max_output=8000, schema={"type": "string", "minLength": 50_000})
     streams = [model.provider.stream(endless) for _ in range(8)]

@@ -88,6 +88,16 @@ def test_lists_of_models_and_roles():
     assert list(map(models.without_unset_roles, names)) == [None, "critic", "fast", "b", "gpt4", "gpt-mini"]
 
 
+def test_a_slip_is_no_role():
+    models = models_of('model = "ollama/large"\n[roles]\ncritic = "large"\nhaiku = "large"')
+    slips = {"critc": "'critic'", "Deep": "'deep'", "fsat": "'fast'", "larg": "'large'", "hiaku": "'haiku'"}
+    for slip, meant in (slips | {"opus": "opus family", "gemeni": "gemini family"}).items():
+        with pytest.raises(ConfigError, match=f"Did you mean .*{meant}"):
+            models.get(models.without_unset_roles(f"fast,{slip}"))
+    roles = ["fact", "code", "table", "critique", "judge", "cheap", "group", "local"]
+    assert models.unset_roles(",".join([*roles, "haiku", "large"])) == roles
+
+
 @pytest.mark.parametrize(
     ("name", "window"),
     [("gemini/gemini-2.5-pro", 1_000_000), ("xai/grok-4.7", 500_000), ("mistral/mistral-large-4", 1_048_576)],

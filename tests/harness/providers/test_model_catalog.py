@@ -1,5 +1,6 @@
 """Names, prices and the messages for a set-up that is wrong. Nothing here makes a request."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -44,7 +45,8 @@ def test_a_key_alone_gives_a_model_with_a_price(configured, monkeypatch, vendor)
     monkeypatch.setenv(vendor.api_key_env, " a-key-12345\n")
     model = configured().get("fast")
     assert model.name.startswith(f"{vendor.name}/") and not model.price.free
-    assert (model.endpoint.api, model.endpoint.key) == (vendor.api, "a-key-12345")
+    assert model.endpoint.api == vendor.api
+    assert asyncio.run(model.endpoint.headers()) == {"authorization": "Bearer a-key-12345"}
 
 
 def test_roles_bare_names_and_the_default(configured):

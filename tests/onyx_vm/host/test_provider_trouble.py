@@ -70,11 +70,25 @@ def test_a_role_that_is_not_configured_falls_back_and_check_notes_it(project, se
         async def main() -> list[str]:
             return [await run(prompt="Go", model="critic"), await run(inner(), model=["cheap"])]
     """
-    assert project.run(source).result == ["ok", "ok"]
+    done = project.run(source)
+    assert done.result == ["ok", "ok"]
+    assert [done.err.count(f"role {name!r} is not under [roles]") for name in ("critic", "cheap")] == [1, 1]
     checked = project.onyx("check")
     assert checked.code == 0, checked
-    assert "main.program.py:8: note: the role 'critic'" in checked.err and "'cheap'" in checked.err
+    assert "main.program.py:8: note: The role 'critic'" in checked.err and "'cheap'" in checked.err
     assert "Unknown model" in project.onyx("run", "main", "--model", "critic").err
+
+
+def test_a_misspelt_model_is_refused_before_anything_is_spent(project, server):
+    source = """
+        @program
+        async def main() -> list[str]:
+            return [await run(prompt="Go"), await run(prompt="Go", model="sonet")]
+    """
+    refused, checked = project.run(source), project.onyx("check")
+    assert (refused.code, checked.code, server.count) == (2, 1, 0)
+    for said in (refused.out + refused.err, checked.out):
+        assert "main.program.py:4" in said and "Did you mean a model of the sonnet family?" in said
 
 
 def test_a_bad_image_fails_only_its_agent(project, server):
