@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from support.terminal import CTRL_D, Terminal
 from support.wire import STREAMS
 
 STARTS, CELLS, KEYS = 5, 1000, 200
+TURNS = (500, 2000)
 AGENTS, DELTAS_A_SECOND, STREAM_SECONDS = 100, 50, 20
 FAN_OUT = f"hs = [await spawn(prompt='stream', tools=[]) for _ in range({AGENTS})]"
 
@@ -26,6 +28,8 @@ def script(seen):
         count = DELTAS_A_SECOND * STREAM_SECONDS
         events, ending = STREAMS[seen.api](Reply("word " * count, piece=5), Usage(10, count))
         return Raw(events + ending, pause=1 / DELTAS_A_SECOND)
+    if seen.last.startswith("count"):
+        return call("script", code="n = 1")
     return call("script", code=FAN_OUT) if seen.last == "fan out" else "Started."
 
 
@@ -64,6 +68,23 @@ def cells(folder):
     report("a cell through a pipe, there and back", times[1:])
 
 
+def cpu_seconds(folder, *words, typed=""):
+    """Of the command and its guests. The model's server is not counted."""
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    subprocess.run([ONYX, *words], cwd=folder, input=typed, text=True, capture_output=True, check=True)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def long_chats(folder):
+    """Every tenth turn runs a cell."""
+    for turns in TURNS:
+        typed = "".join(f"{'say' if number % 10 else 'count'} {number}\n" for number in range(turns))
+        print(f"{turns:,} turns of chat: {cpu_seconds(folder, 'chat', typed=typed):.2f} s of CPU")
+        times = [cpu_seconds(folder, "chat", "--continue") for _ in range(STARTS)]
+        print(f"--continue after {turns:,} turns: {statistics.median(times):.2f} s of CPU")
+
+
 def typing(terminal, label):
     times = []
     for number in range(KEYS):
@@ -99,6 +120,7 @@ def main():
         starts(folder, "chat", "hello", "Started.")
         starts(folder, "repl", "6 * 7", "42")
         cells(folder)
+        long_chats(folder)
         with Terminal(folder, "chat", rows=24) as terminal:
             terminal.wait("\n>")
             terminal.enter("hello", then="Started.")

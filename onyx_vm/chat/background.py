@@ -46,7 +46,9 @@ class Untold:
     def report(self) -> str:
         told = sorted([each for rank in self._ranks for each in rank][-TOLD_ITEMS:])
         left_out = f", {self.count - len(told):,} earlier items left out" if self.count > len(told) else ""
-        return "\n".join([f"[Background news, not from the user{left_out}]", *(text for _, text in told)])
+        # The user's own words may follow. Each item is one line, so that none can pass for the end.
+        items = (" ".join(text.split()) for _, text in told)
+        return "\n".join([f"[Background news, not from the user{left_out}]", *items, "[End of the news]"])
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from onyx_vm.model_list import matching_models, model_table
 def add_chat_skills() -> None:
     add_builtin(
         "programs",
-        "The Onyx API. Load it before you write or change a *.program.py file, or a cell of any length.",
+        "The Onyx API. Load it before you write or change a *.program.py file, or when a cell needs more "
+        "than your instructions show.",
         authoring_guide,
         agent=CHAT,
     )

@@ -87,8 +87,13 @@ def _commands(trace: Trace, outcome: Outcome, error: Failure, node: Node | None)
     if outcome.reason is StopReason.QUESTION:
         for question in open_questions(trace.store, trace.record)[:1]:
             yield "Answer", answer_command(trace.record.id, question.schema, question.id)
+    is_session = trace.record.is_session
     if outcome.status != "failed":
-        yield "Carry on", f"onyx resume {run}"
+        yield (
+            "Carry on",
+            f"onyx {trace.record.program} --continue {run}" if is_session else f"onyx resume {run}",
+        )
+    if outcome.status != "failed" or is_session:
         return
     flags = list(outcome.refusals)
     if error.type == "BudgetExceeded":

@@ -34,6 +34,7 @@ def test_edits_are_diffs_and_turns_are_undone_one_at_a_time_also_after_continuin
     assert notes.read_text() == f"{first}mine\n" and not made.exists()
     assert server.requests[-1].last.endswith("took back one turn's changes, to: notes]\n\nwell?")
     assert "onyx chat --continue" in project.onyx("retry", "last").err
+    assert "Carry on: onyx chat --continue" in project.onyx("trace", "last").out
 
 
 def test_undo_acts_on_the_chats_folder_and_refuses_a_conflict(project, server, tmp_path):
@@ -92,7 +93,7 @@ def test_progress_costs_no_turn_and_is_told_with_the_next_message(project, serve
         terminal.wait("◆ job: 1 of 7 done")
         terminal.enter("/undo", then="No turn has")
         terminal.enter("how far?", then="One is done.")
-    assert server.requests[2].last.endswith("◆ job: 1 of 7 done\n\nhow far?")
+    assert server.requests[2].last.endswith("◆ job: 1 of 7 done\n[End of the news]\n\nhow far?")
 
 
 def test_an_answer_reaches_only_the_question_that_the_person_meant(project, server):

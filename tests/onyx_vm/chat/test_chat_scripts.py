@@ -69,7 +69,7 @@ def test_a_burst_is_one_wake_up_and_busy_agents_never_hold_up_the_main_one(proje
     assert "● noisy" in own[2].last
     news = own[3].last
     assert "71 earlier items left out" in news and "step 99" in news and "cell itself" not in news
-    assert news.endswith("✗ noisy failed at noisy.program.py:7: ValueError: broke")
+    assert news.endswith("✗ noisy failed at noisy.program.py:7: ValueError: broke\n[End of the news]")
 
 
 def test_a_question_wakes_it_and_waits_through_a_stop_for_the_users_answer(project, server):
@@ -96,7 +96,7 @@ def test_news_that_a_kill_cut_off_is_told_on_continuing(project, server):
     wait_until(lambda: project.record().status == "interrupted")
     assert "runs: none" in project.onyx("resume", "--all").err
     assert project.onyx("chat", "--continue").out == "Started.\nSeven.\n"
-    assert server.requests[3].last.endswith("\n✓ job ended: 7")
+    assert server.requests[3].last.endswith("\n✓ job ended: 7\n[End of the news]")
 
 
 def test_a_spent_budget_or_a_refused_request_fails_the_turn_and_not_the_chat(project, server):
@@ -151,5 +151,5 @@ def test_it_is_told_of_a_lost_repl_and_scripts_on_in_a_new_one(project, server, 
         "Seven.",
     ]
     assert project.onyx("chat", "-p", "go").out == "It spun.\nStarted again.\nSeven.\n"
-    assert server.requests[3].last.endswith("The REPL was ended, and with it: job")
-    assert server.requests[5].last.endswith("✓ job ended: 7")
+    assert server.requests[3].last.endswith("The REPL was ended, and with it: job\n[End of the news]")
+    assert server.requests[5].last.endswith("✓ job ended: 7\n[End of the news]")

@@ -49,7 +49,8 @@ def test_it_writes_mends_starts_and_steers_a_program_and_outlives_a_kill(project
     assert "watch.program.py:7" in server.requests[2].last and "InvalidProgram" in server.requests[2].last
     assert server.requests[4].last == "No mistakes were found."
     assert (
-        server.requests[6].last == "[Background news, not from the user]\n◆ watch: [attention] disk looks odd"
+        server.requests[6].last
+        == "[Background news, not from the user]\n◆ watch: [attention] disk looks odd\n[End of the news]"
     )
     assert "told to look closer" in server.requests[8].last
     wrapped = [line for line in terminal.lines if line.startswith("word")]
@@ -119,4 +120,4 @@ def test_a_program_is_started_by_name_and_asks_for_permission_and_an_answer(proj
         terminal.enter("/answer lots", then="does not fit")
         terminal.enter("/answer 14", then=lambda: server.count == 2)
     assert "The user ran this" in server.requests[0].last and "How many?" in server.requests[0].last
-    assert server.requests[1].last.endswith("ended: 42")
+    assert server.requests[1].last.endswith("ended: 42\n[End of the news]")
