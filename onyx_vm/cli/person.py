@@ -24,6 +24,8 @@ class Person:
 
     async def ask(self, question: str, schema: dict[str, Any]) -> Any:
         advice = f"In another terminal, this shows how to answer: onyx answer {shlex.quote(self.run)}"
+        if not self.run:  # Only a retry asks before its run has begun.
+            advice = "Press Ctrl-C, and retry with --keep or --redo-stale."
         return await self._ask(question, schema, advice)
 
     async def _ask(self, question: str, schema: dict[str, Any], advice: str) -> Any:

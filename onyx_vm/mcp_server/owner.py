@@ -20,11 +20,18 @@ from onyx_vm.mcp_server.ceiling import Ceiling
 from onyx_vm.model.records import Launch, Limit, Signal
 from onyx_vm.model.runs import LIVE, RunRecord
 from onyx_vm.service import Onyx, Started, Surroundings
+from onyx_vm.service.retrying import RetryUnanswered, describe
 from onyx_vm.source.loader import SHIPPED, Sources
 
 MAX_RUNS = 32
 
 Begin = Callable[[Surroundings, Limit], Awaitable[Started]]
+
+_HOW_TO_ANSWER = (
+    "Nothing ran. Call retry again with keep=true to leave all that as it is, or with redo_stale=true to run "
+    "those steps again. To run only some, name them in redo, and add keep=true. A step that had the network "
+    "or a credential runs again only if redo names it."
+)
 
 
 class Owner:
@@ -96,7 +103,10 @@ class Owner:
         launch = self.onyx.retry_launch(record.id, redo=redo, keep=keep, redo_stale=redo_stale)
         self.find(launch.replaces or record.id)  # The newest retry may have had wider permissions.
         self.sources([launch.path])
-        return await self.start(msgspec.structs.replace(launch, permissions=self.permissions), budget)
+        try:
+            return await self.start(msgspec.structs.replace(launch, permissions=self.permissions), budget)
+        except RetryUnanswered as unanswered:
+            raise HarnessError(f"{describe(unanswered.question)}\n{_HOW_TO_ANSWER}") from None
 
     async def resume(self, record: RunRecord, budget: Decimal | None) -> str:
         if record.launch.budget.daily and self.ceiling.limit.dollars is not None:

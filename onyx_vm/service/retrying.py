@@ -24,8 +24,8 @@ _log = logging.getLogger(__name__)
 class RetryUnanswered(HarnessError):
     """Nothing ran. Start the retry again, with an answer to `question`."""
 
-    def __init__(self, question: RetryQuestion) -> None:
-        super().__init__(f"{describe(question)}\n{advice(question)}")
+    def __init__(self, question: RetryQuestion, *, was_shown: bool = False) -> None:
+        super().__init__(f"{'Nothing ran.' if was_shown else describe(question)}\n{advice(question)}")
         self.question = question
 
 
@@ -63,9 +63,9 @@ def advice(question: RetryQuestion) -> str:
     if any(each.online for each in question.steps):
         lines.append("A step that had the network or a credential runs again only if --redo names it.")
     if question.conflicts:
-        lines.append("Put those right by hand, or add --keep to run on top of them as they are.")
+        lines.append("Put those right by hand, or add --keep to leave them as they are.")
         if not question.steps:
-            lines.append("With --redo-stale, steps that wrote side by side all run again.")
+            lines.append("With --redo-stale, steps whose output cannot be told apart all run again.")
     return "\n".join(lines)
 
 
@@ -101,7 +101,7 @@ async def settle(launch: Launch, dry_run: DryRun, ask: Ask | None) -> None:
         _log.warning("These have changed since its agents ran, whose work is kept: %s.", changed)
     if paths := plan.taken_back:
         named = ", ".join(paths[:5]) + (f" and {len(paths) - 5:,} more" if len(paths) > 5 else "")
-        _log.warning("Before a live step uses the files, earlier output is taken back from %s.", named)
+        _log.warning("Earlier output that is not kept is taken back from %s.", named)
 
 
 async def _put(question: RetryQuestion, launch: Launch, ask: Ask, to_keep: set[str]) -> None:
@@ -117,7 +117,7 @@ async def _put(question: RetryQuestion, launch: Launch, ask: Ask, to_keep: set[s
         text = f"{describe(question)}\nKeep those steps, redo them, or choose for each?"
         choice = await ask(text, {"enum": ["keep", "redo", "choose", "stop"]})
     if choice == "stop":
-        raise RetryUnanswered(question)
+        raise RetryUnanswered(question, was_shown=True)
     launch.keep = choice == "keep"
     launch.redo_stale |= choice == "redo"
     for each in question.steps if choice == "choose" else ():
