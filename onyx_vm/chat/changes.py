@@ -7,7 +7,8 @@ from onyx_vm.chat.diffs import Styled, not_stored, patch_lines
 from onyx_vm.model.runs import RunRecord
 from onyx_vm.service import Onyx, changed_files
 from onyx_vm.snapshots import undoing
-from onyx_vm.snapshots.interruptions import warning_about
+from onyx_vm.snapshots.changes import Changes
+from onyx_vm.snapshots.interruptions import warnings
 from onyx_vm.snapshots.merging import reverse
 from onyx_vm.snapshots.objects import Objects
 
@@ -40,18 +41,19 @@ class ChatChanges:
 
     async def diff(self) -> list[Styled]:
         undone = {step for turn in self._undone for step in self._writers[turn]}
-        asked = (self._store, self._record(), None, lambda step: step not in undone)
-        lines = list(patch_lines((await changed_files.diff(*asked)).encode(errors="replace").decode()))
-        files = changed_files.changes(*asked).files
-        lines += [(not_stored(each.path), "dim") for each in files if not each.stored]
+        record = self._record()
+        changes = changed_files.changes(self._store, record, None, lambda step: step not in undone)
+        patch = await changed_files.patch(self._store, record, changes)
+        lines = list(patch_lines(patch.encode(errors="replace").decode()))
+        lines += [(not_stored(each.path), "dim") for each in changes.files if not each.stored]
         return [*lines, *self.warnings()] or [("No file was changed.", "dim")]
 
     def warnings(self) -> list[Styled]:
-        """Of changes that are in no diff and no undo."""
+        """Of changes that have no snapshots, or were found after a kill."""
         changes = changed_files.changes(self._store, self._record(), None)
         if changes.off:
             return [(f"Some changes have no snapshots, because {changes.off}.", "yellow")]
-        return [(warning_about(changes.cut_short), "yellow")] if changes.cut_short else []
+        return [(text, "yellow") for text in warnings(changes.cut_short, changes.unrecorded)]
 
     async def undo(self) -> undoing.Undone:
         """Of the last turn that changed files."""
@@ -60,7 +62,7 @@ class ChatChanges:
             raise HarnessError(
                 f"No turn has changes left to undo. For those of background work: onyx undo {record.id} STEP"
             )
-        return _unless_in_conflict(await changed_files.undo(self._store, record, None, False, self._of(turn)))
+        return _unless_in_conflict(await changed_files.undo(self._store, record, None, self._of(turn)))
 
     async def redo(self) -> undoing.Undone:
         if not self._undone:
@@ -68,14 +70,11 @@ class ChatChanges:
         # To undo the reverse is to make the changes again, whatever `onyx undo` has done meanwhile.
         record = self._record()
         made = changed_files.changes(self._store, record, None, self._of(self._undone[-1])).by_root
-        back = {root: reverse(files) for root, files in made.items()}
-        return _unless_in_conflict(await undoing.undo(self.objects, record.id, record.launch.workspace, back))
+        back = Changes(by_root={root: reverse(files) for root, files in made.items()})
+        return _unless_in_conflict(await changed_files.take_back(self._store, record, back))
 
 
 def _unless_in_conflict(undone: undoing.Undone) -> undoing.Undone:
     if undone.conflicts:
-        raise HarnessError(
-            "Nothing was changed. These files have been changed since, in the same places: "
-            f"{', '.join(undone.conflicts)}. /diff shows the chat's changes."
-        )
+        raise HarnessError(undone.refusal("/diff"))
     return undone

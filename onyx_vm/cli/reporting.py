@@ -13,6 +13,7 @@ from onyx_vm.model.protocol import Failure
 from onyx_vm.model.records import RESUMABLE, Outcome, StopReason
 from onyx_vm.model.runs import NotStarted
 from onyx_vm.model.summary import RunSummary
+from onyx_vm.snapshots.interruptions import warnings
 from onyx_vm.source.loader import SourceError
 from onyx_vm.trace.questions import Question
 from onyx_vm.trace.words import files_changed, spent
@@ -123,6 +124,8 @@ def _say_ending(outcome: Outcome, error: str, advice: str, questions: Sequence[Q
             say(note)
         if outcome.files_changed:
             say(files_changed(outcome.first_files, outcome.files_changed, outcome.run or ""))
+        for warning in warnings(outcome.cut_short, outcome.unrecorded):
+            say(warning)
         if outcome.snapshots_off:
             say(f"Snapshots were off, so diff and undo are not possible: {outcome.snapshots_off}.")
         if outcome.refusals:

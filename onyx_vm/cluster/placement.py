@@ -160,21 +160,25 @@ class WorkerPlacement(Placement):
             return await work()
         finally:
             # Also after an error or a cancellation: the program goes on from whatever that left.
-            saving = asyncio.ensure_future(self._save(run, step))
+            saving = asyncio.ensure_future(self._save(run, step.name, step.source))
             try:
                 await asyncio.shield(saving)
             except asyncio.CancelledError:
                 await saving
                 raise
 
-    async def _save(self, run: Run, step: Step[Body]) -> None:
+    async def after_rewrite(self, run: Run) -> None:
+        if self._checkout:
+            await self._save(run, run.program, "onyx retry")
+
+    async def _save(self, run: Run, step: str, source: str) -> None:
         assert self._checkout
         try:
-            if not run.journal.failure and await self._checkout.save(f"{step.name} ({step.source})"):
+            if not run.journal.failure and await self._checkout.save(f"{step} ({source})"):
                 run.save_launch()
         except HarnessError as error:
             message = f"This step's changes could not be saved. They are in {self._checkout.where}. {error}"
-            run.stop("suspended", Failure.at(type(error).__name__, message, step.source, step.name))
+            run.stop("suspended", Failure.at(type(error).__name__, message, source, step))
 
     # Releasing the worker
 

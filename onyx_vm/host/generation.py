@@ -60,9 +60,8 @@ class Generation:
         guests = Guests(run, self.take, self._on_death)
         scheduler = Scheduler(run, guests, lambda step: self.dispatch(step))
         scopes, calls = Scopes(run.budget, scheduler), Calls(scheduler, guests)
-        context = self.context = Context(
-            env, run, first_seq, scheduler, scopes, guests, calls, Tracker(env, run)
-        )
+        tracker = Tracker(env, run, partial(placement.after_rewrite, run))
+        context = self.context = Context(env, run, first_seq, scheduler, scopes, guests, calls, tracker)
         self.control, self.agents = Control(context), Agents(context, placement)
         self.dispatch: Callable[[Step[Body]], None] = self.perform
         """Gets each step that may begin. A retry puts itself here, to answer some from the previous run."""

@@ -23,13 +23,14 @@ from onyx_vm.host.placement import Placement
 from onyx_vm.host.recovery.chain import recent_spending
 from onyx_vm.host.recovery.resume import resume
 from onyx_vm.host.run import Run
+from onyx_vm.host.tracking.sharing import SharedSnapshots
 from onyx_vm.model.plan import Plan
 from onyx_vm.model.protocol import Failure, Load, Message, Restart, Start, encode
 from onyx_vm.model.records import Briefing, Launch, Opened, Outcome, Row, StopReason
 from onyx_vm.model.runs import NotStarted, RunRecord
 from onyx_vm.snapshots.changes import CHANGE_KINDS, changes_in
 from onyx_vm.source.loader import Sources
-from onyx_vm.store import Database, StoreError
+from onyx_vm.store import StoreError
 from onyx_vm.store.costs import tally
 from onyx_vm.store.journal import StoredRows, read_rows
 from onyx_vm.store.runs import create_run, get_run, update_run
@@ -68,7 +69,7 @@ class Owner:
         """Returns once the run is recorded. With a `plan` to fill it is a dry run, recorded in memory."""
         store = Sqlite(None) if plan else env.store
         await placement.before_start(launch)
-        previous = _previous_run(env.store, launch)
+        previous = _previous_run(env, launch)
         load = program_load(env.config, launch, sources, env.options.clock.now())
         if previous:
             load.seed, load.at = previous.load.seed, previous.load.at
@@ -120,7 +121,7 @@ class Owner:
             else:
                 owner.run.brief(await read_briefing(env))
             update_run(store, record.number, status="running", outcome=None, launch=encode(launch))
-            if previous := _previous_run(store, launch):
+            if previous := _previous_run(env, launch):
                 owner.retry = _retry(generation, previous)
                 owner.retry.recall(list(rows))
             await resume(generation, rows, keep_pauses=placement.keeps_pauses)
@@ -274,6 +275,7 @@ def _note_changes(run: Run, outcome: Outcome, *, are_new: bool) -> None:
     ]
     outcome.files_changed, outcome.snapshots_off = len(paths), changes.off
     outcome.first_files = paths[:FILES_NAMED]
+    outcome.cut_short, outcome.unrecorded = changes.cut_short, changes.unrecorded
 
 
 def _carry_over(env: Environment, run: Run) -> list[tuple[float, Decimal]]:
@@ -286,12 +288,15 @@ def _carry_over(env: Environment, run: Run) -> list[tuple[float, Decimal]]:
     return list(run.budget.recent)
 
 
-def _previous_run(store: Database, launch: Launch) -> "PreviousRun | None":
-    if not (launch.retry_of and (record := get_run(store, launch.retry_of))):
+def _previous_run(env: Environment, launch: Launch) -> "PreviousRun | None":
+    if not (launch.retry_of and (record := get_run(env.store, launch.retry_of))):
         return None
     from onyx_vm.host.recovery.previous_run import PreviousRun
 
-    return PreviousRun(store, record, launch.redo)
+    previous = PreviousRun(env.store, record, launch.redo)
+    for run, rows in previous.journals.items():
+        SharedSnapshots(env.store, env.project).pull_run(run, rows)
+    return previous
 
 
 def _retry(generation: Generation, previous: "PreviousRun", plan: Plan | None = None) -> "Retry":

@@ -74,6 +74,10 @@ class Placement(Protocol):
         """Wraps all `work` that can change the workspace."""
         return work()
 
+    async def after_rewrite(self, run: Run) -> None:
+        """A retry has taken back, or put back, the changes of earlier steps."""
+        return
+
     def poll(self, context: Context) -> None:
         """Called many times a second while the run goes on. It may stop the run."""
         return

@@ -182,6 +182,10 @@ class Outcome(Body):
     run_summary: RunSummary | None = None
     unconfirmed_usd: Decimal = Decimal(0)
     """The part of `cost_usd` that is only a bound, for calls whose usage never arrived."""
+    cut_short: list[str] = []
+    """Files whose changes were found after a host was killed, and so may include someone else's edits."""
+    unrecorded: list[str] = []
+    """Steps that were writing when a host was killed, and whose changes could not be found."""
 
     @property
     def reason(self) -> StopReason | None:
@@ -405,6 +409,10 @@ class Changed(Body):
     """Other steps that wrote at the time, and may have made these changes. Each has a row with this mark."""
     head: str = ""
     """The commit that git's HEAD moved to, if it moved."""
+    cut_short: bool = False
+    """Found after the step's host was killed. They may be anyone's, so they have the mark 0."""
+    unknown: bool = False
+    """With `cut_short`: what the step had changed could not be found."""
 
 
 class Snapshot(Body):
@@ -419,6 +427,8 @@ class Snapshot(Body):
     """The files that Onyx's own output went to."""
     off: str = ""
     """Why there is none, from here on."""
+    hidden: list[str] = []
+    """Paths that it leaves out, because the run could not see them."""
 
 
 class Rewound(Body):

@@ -24,7 +24,8 @@ from onyx_vm.model.plan import Plan
 from onyx_vm.model.protocol import Failure, Loaded, encode
 from onyx_vm.model.records import RESUMABLE, Launch, Outcome, Row, Signal, Status, StopReason
 from onyx_vm.model.runs import LIVE, QUEUED, AlreadyRunning, NotStarted, RunRecord
-from onyx_vm.service import retrying
+from onyx_vm.service import changed_files, killed_steps, retrying
+from onyx_vm.service.as_left import files_as_left
 from onyx_vm.service.started import Started
 from onyx_vm.service.steering import Steering
 from onyx_vm.service.terms import NO_MORE, Budget, Terms
@@ -199,6 +200,7 @@ class Onyx(Terms, Steering):
                 )
             launch = self._amended(record.launch, budget, permissions)
             launch.unattended &= not (options and options.approve)
+            await killed_steps.record_as_its_owner(self.store, record)
             where = placement or self._placement(launch, options)
 
             async def begin(env: Environment, observers: list[Callable[[Row], None]]) -> Owner:
@@ -217,20 +219,26 @@ class Onyx(Terms, Steering):
     async def plan(self, launch: Launch) -> tuple[Plan, Outcome]:
         """What a retry would keep, redo and ask. It changes nothing."""
         self._check_workspace(launch)
-        return await retrying.planned(launch, partial(self._dry_run, Surroundings(), read_sources(launch)))
+        if record := self.find(launch.retry_of) if launch.retry_of else None:
+            killed_steps.record_for_a_reader(self.store, record)
+        with files_as_left(self.store, record) as root:
+            dry_run = partial(self._dry_run, Surroundings(), read_sources(launch), root)
+            return await retrying.planned(launch, dry_run)
 
     def _check_workspace(self, launch: Launch) -> None:
         """A retry is judged by the files here, unless a worker restores them from a remote."""
         if launch.retry_of and not (launch.place and launch.place.remote):
             self._placement(launch, None).before_retry(launch.retry_of, launch)
 
-    async def _dry_run(self, options: Surroundings, sources: Sources, launch: Launch) -> tuple[Plan, Outcome]:
+    async def _dry_run(
+        self, options: Surroundings, sources: Sources, root: Path | None, launch: Launch
+    ) -> tuple[Plan, Outcome]:
         from onyx_vm.host.environment import Environment
         from onyx_vm.host.owner import Owner
         from onyx_vm.host.placement import LocalPlacement
 
         config, here = msgspec.structs.replace(self.config, on_checkpoint=[]), LocalPlacement(launch)
-        env, plan = Environment(config, self.store, options, launch, here.root, here.project), Plan()
+        env, plan = Environment(config, self.store, options, launch, root or here.root, here.project), Plan()
         async with aclosing(env):
             owner = await Owner.start(env, here, "dry-run", launch, sources, (), plan)
             try:
@@ -267,7 +275,9 @@ class Onyx(Terms, Steering):
         from onyx_vm.store.postgres.copy import copy_store
 
         with closing(Sqlite(path)) as source:
-            return dict(copy_store(source, target, workspace_id.adopt))
+            counts = copy_store(source, target, workspace_id.adopt)
+            changed_files.copy_snapshots(source, target)
+        return dict(counts)
 
     def leave_stopped(self, record: RunRecord, why: str) -> None:
         """Record that a stopped run needs a person, unless it has gone on since."""
@@ -339,7 +349,9 @@ class Onyx(Terms, Steering):
         try:
             refuse_if_retried(self.store, record)
             unseen = Surroundings(approve=given.approve, remembers_approvals=given.remembers_approvals)
-            await retrying.settle(launch, partial(self._dry_run, unseen, sources), given.ask)
+            await killed_steps.record_as_its_owner(self.store, record)
+            with files_as_left(self.store, record) as root:
+                await retrying.settle(launch, partial(self._dry_run, unseen, sources, root), given.ask)
             yield
             if record.status in RESUMABLE:
                 why = Failure(StopReason.RETRIED, f"Run {id} has taken over its work.")

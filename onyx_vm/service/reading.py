@@ -11,7 +11,6 @@ from onyx_vm.host.recovery.chain import newest_of
 from onyx_vm.model.records import Paused, Row
 from onyx_vm.model.runs import QUEUED, RunRecord, project_scope
 from onyx_vm.service import changed_files
-from onyx_vm.service.hiding import learn_secrets
 from onyx_vm.snapshots.changes import Changes
 from onyx_vm.snapshots.undoing import Undone
 from onyx_vm.store import Database, open_store
@@ -70,16 +69,15 @@ class Reader:
 
     async def diff(self, name: str, step: str | None = None) -> str:
         """Those changes as a git patch, with secrets redacted. Bytes that are not UTF-8 are surrogates."""
-        learn_secrets(record := self.find(name))
-        return await changed_files.diff(self.store, record, step)
+        return await changed_files.patch(self.store, self.find(name), self.changes(name, step))
 
     async def undo(self, name: str, step: str | None = None) -> Undone:
         """Take those changes back. Later edits stay, and with a conflict nothing is changed."""
-        return await changed_files.undo(self.store, self.find(name), step, redo=False)
+        return await changed_files.undo(self.store, self.find(name), step)
 
     async def redo(self, name: str) -> Undone:
         """Take back the last `undo` of that run."""
-        return await changed_files.undo(self.store, self.find(name), None, redo=True)
+        return await changed_files.redo(self.store, self.find(name))
 
     def costs(self, by: Sequence[str] = ("program",), since: float = 0) -> tuple[list[Cost], Cost]:
         """What the runs of all projects have spent since that time: for each group, and in all."""

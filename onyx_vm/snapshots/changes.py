@@ -11,7 +11,7 @@ from harness.confinement.env_files import EnvFiles, is_env_file
 from harness.redaction import mask
 from onyx_vm.model.records import Began, Briefing, Changed, FileChange, Opened, Reused, Row, Snapshot
 from onyx_vm.model.steps import lineage
-from onyx_vm.model.versions import disk_name, is_noted, object_id
+from onyx_vm.model.versions import disk_name, is_noted, noted, object_id
 from onyx_vm.snapshots import git
 from onyx_vm.snapshots.merging import is_stored, joined
 from onyx_vm.snapshots.objects import Objects, SnapshotMissing
@@ -29,11 +29,13 @@ class ChangedFile:
     status: Literal["added", "modified", "deleted"]
     worktree: str | None
     stored: bool
-    """False for an ignored or large file or folder. It has no patch, and cannot be undone."""
+    """False if it is ignored or large, or holds a secret that stayed on a worker. It has no patch or undo."""
     steps: list[str]
     """Those that changed it."""
     beside: list[str]
     """Steps that wrote at the same time, so that it is not known which of them made the change."""
+    cut_short: bool = False
+    """The change was found after its step's host was killed, so it may include someone else's edits."""
 
 
 @dataclass
@@ -41,10 +43,31 @@ class Changes:
     files: list[ChangedFile] = field(default_factory=list)
     off: str = ""
     """Why snapshots were off for some or all of the run, if they were. `files` is then incomplete."""
-    cut_short: list[str] = field(default_factory=list)
-    """Steps that were writing when their host died. What that call had changed is missing from `files`."""
+    unrecorded: list[str] = field(default_factory=list)
+    """Steps that were writing when their host was killed, and whose changes could not be found afterwards."""
     by_root: dict[str, list[FileChange]] = field(default_factory=dict, repr=False)
     """Each change in order, for the workspace ("") and each worktree."""
+
+    @property
+    def cut_short(self) -> list[str]:
+        """The paths of the files that are marked so."""
+        return [os.path.join(each.worktree or "", each.path) for each in self.files if each.cut_short]
+
+    @property
+    def made(self) -> list[FileChange]:
+        return [change for made in self.by_root.values() for change in made]
+
+    def do_without(self, ids: set[str]) -> None:
+        """Count those contents as not stored."""
+        lacking = set()
+        for root, made in self.by_root.items() if ids else ():
+            for at, change in enumerate(made):
+                if not ids.isdisjoint(blobs_of([change])):
+                    versions = (change.before, change.after)
+                    made[at] = FileChange(change.path, *(each and noted(each) for each in versions))
+                    lacking.add((root, change.path))
+        for each in self.files:
+            each.stored &= (each.worktree or "", each.path) not in lacking
 
 
 def changes_in(rows: Iterable[Row], steps: Collection[str] = ()) -> Changes:
@@ -54,7 +77,8 @@ def changes_in(rows: Iterable[Row], steps: Collection[str] = ()) -> Changes:
     """
     changes, wanted = Changes(), set(steps)
     writers: dict[tuple[str, str], tuple[dict[str, None], dict[str, None]]] = {}
-    counted: set[int] = set()
+    counted: set[object] = set()
+    cut_short: set[tuple[str, str]] = set()
     for row in rows:
         if row.kind == Snapshot.kind:
             changes.off = changes.off or row.read(Snapshot).off
@@ -62,8 +86,13 @@ def changes_in(rows: Iterable[Row], steps: Collection[str] = ()) -> Changes:
             counted.clear()
         elif row.kind == Changed.kind and row.step and not (wanted and wanted.isdisjoint(lineage(row.step))):
             changed = row.read(Changed)
-            if changed.mark not in counted:
-                counted.add(changed.mark)
+            if changed.unknown:
+                changes.unrecorded.append(row.step)
+            elif changed.cut_short:
+                cut_short.update((changed.root, each.path) for each in changed.files)
+            # Steps that wrote side by side each have a row for the same changes.
+            if (key := changed.mark or (changed.root, *changed.files)) not in counted:
+                counted.add(key)
                 changes.by_root.setdefault(changed.root, []).extend(changed.files)
             for each in changed.files:
                 own, beside = writers.setdefault((changed.root, each.path), ({}, {}))
@@ -76,9 +105,9 @@ def changes_in(rows: Iterable[Row], steps: Collection[str] = ()) -> Changes:
         for path, parts in sorted(joined(made).items()):
             if parts[0].before or parts[-1].after:
                 own, beside = writers[root, path]
-                stored = all(map(is_stored, parts))
+                stored, is_cut = all(map(is_stored, parts)), (root, path) in cut_short
                 changes.files.append(
-                    ChangedFile(path, _status(parts), root or None, stored, [*own], [*beside])
+                    ChangedFile(path, _status(parts), root or None, stored, [*own], [*beside], is_cut)
                 )
     return changes
 
@@ -95,6 +124,17 @@ def _status(parts: list[FileChange]) -> Literal["added", "modified", "deleted"]:
 def blobs_of(changes: Iterable[FileChange]) -> Iterator[str]:
     versions = (version for each in changes for version in (each.before, each.after))
     return (object_id(version) for version in versions if version and not is_noted(version))
+
+
+def objects_in(rows: Iterable[Row]) -> tuple[list[FileChange], set[str]]:
+    """The changes and the trees that those rows refer to."""
+    changes, trees = [], set()
+    for row in rows:
+        if row.kind == Changed.kind:
+            changes += row.read(Changed).files
+        elif row.kind == Snapshot.kind:
+            trees.add(row.read(Snapshot).tree)
+    return changes, trees - {""}
 
 
 async def patch_of(objects: Objects, changes: Changes) -> str:

@@ -1,55 +1,136 @@
-"""The steps that were writing when their host died, so that no snapshot followed."""
+"""What steps were writing when their host died, so that no snapshot followed."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
-from onyx_vm.model.protocol import Result
-from onyx_vm.model.records import Looked, Opened, Row, Snapshot
+from harness.confinement.paths import path_and_parents
+from onyx_vm.model import protocol
+from onyx_vm.model.records import Changed, FileChange, Looked, Opened, Reused, Row, Snapshot
+from onyx_vm.model.versions import NOTED, disk_name, is_noted, overlap
+from onyx_vm.snapshots.objects import Files, Objects, SnapshotMissing
+from onyx_vm.snapshots.scanner import Scanner, SnapshotsOff, inside
 
 STOP_KINDS = (Opened.kind, Snapshot.kind)
-"""Of the rows that `missed_a_stop` needs."""
-CALL_KINDS = (*STOP_KINDS, Looked.kind, Result.kind, "tool_call")
-"""Of those that `cut_short` needs."""
+"""Of the rows that `unclosed_since` needs."""
+CALL_KINDS = (Snapshot.kind, Changed.kind, Looked.kind, Reused.kind, "tool_call", protocol.Result.kind)
+"""Of those that `interruptions_in` needs."""
+NAMED = 10
 
 
-def missed_a_stop(rows: Iterable[Row]) -> bool:
-    """A root has a snapshot when a host first uses it, and one when that host is done with it."""
-    watched: set[str] = set()
-    for row in rows:
-        if row.kind == Snapshot.kind:
-            watched ^= {row.read(Snapshot).root}
-        elif watched:
-            break
-    return bool(watched)
+@dataclass
+class Interruption:
+    """One root, as its host last recorded it."""
+
+    snapshot: Snapshot
+    later: list[FileChange] = field(default_factory=list)
+    writers: dict[str, Row] = field(default_factory=dict)
+    """By step, the `Looked` row of its call that was at work."""
+
+    def compare(self, objects: Objects, folder: str, output: set[str]) -> Iterator[tuple[Row, Changed]]:
+        """Rows for the `writers`, with all that differs where they could write, but for our `output`."""
+        root = self.snapshot.root
+        try:
+            own = {*self.snapshot.own, *inside(folder, output)}
+            changes = [each for each in self._differences(objects, folder) if each.path not in own]
+        except (SnapshotMissing, SnapshotsOff, OSError):
+            unknown = Changed(0, [], root, cut_short=True, unknown=True)
+            yield from ((row, unknown) for row in self.writers.values())
+            return
+        paths = {step: row.read(Looked).path for step, row in self.writers.items()}
+        commands = tuple(step for step, path in paths.items() if not path)
+        groups: dict[tuple[str, ...], list[FileChange]] = {(step,): [] for step in paths}
+        for change in changes:
+            exact = tuple(step for step, path in paths.items() if path and overlap(path, change.path))
+            groups.setdefault(exact or commands, []).append(change)
+        for steps, files in groups.items():
+            for step in steps:
+                beside = [each for each in steps if each != step]
+                yield self.writers[step], Changed(0, files, root, beside, cut_short=True)
+
+    def _differences(self, objects: Objects, folder: str) -> list[FileChange]:
+        before = objects.read_tree(self.snapshot.tree)
+        for change in self.later:
+            # A retry copies the changes of the steps that it keeps, which its snapshot may have already.
+            if before.get(change.path, "") == change.before:
+                before[change.path] = change.after
+        after = self._scan(objects, folder, before)
+
+        def is_in_ignored_folder(path: str) -> bool:
+            """On one side, so the ignore rules have changed. That neither deletes nor creates it."""
+            above = [each[1:] for each in path_and_parents(f"/{path}")][1:]
+            return any(is_noted(side.get(each, "")) for each in above for side in (before, after))
+
+        return [
+            FileChange(path, before.get(path, ""), after.get(path, ""))
+            for path in sorted({path for path, version in before.items() ^ after.items() if version})
+            if not is_in_ignored_folder(path)
+        ]
+
+    def _scan(self, objects: Objects, folder: str, before: Files) -> Files:
+        scanner = Scanner(objects, folder, self.snapshot.hidden)
+        scanner.load()
+        scanner.scan()
+        # What was stored and is ignored, git tracked. So no git need be run to find that out.
+        stored = (path for path, version in before.items() if version and not is_noted(version))
+        gone = (f"{folder}/{disk_name(path)}" for path in stored if is_noted(scanner.files.get(path, NOTED)))
+        if scanner.track(set(filter(os.path.lexists, gone))):
+            scanner.scan()
+        return scanner.files
 
 
-def cut_short(rows: Iterable[Row], *, is_live: bool) -> list[str]:
-    """With `is_live`, the calls that are open at the end of the rows are still at work."""
-    found: list[str] = []
-    watched: set[str] = set()
-    writing: dict[str, set[str]] = {}
+def unclosed_since(rows: Iterable[Row]) -> int:
+    """The `seq` of the last host's start, if it never finished with a root. Otherwise 0.
 
-    def host_is_gone() -> None:
-        found.extend(step for step, roots in writing.items() if roots & watched)
-        watched.clear()
-        writing.clear()
-
+    A root has a snapshot when a host first uses it, and one when that host is done with it.
+    """
+    since, watched, is_off = 0, set[str](), False
     for row in rows:
         if row.kind == Opened.kind:
-            host_is_gone()
-        elif row.kind == Snapshot.kind:
-            watched.symmetric_difference_update({row.read(Snapshot).root})
-        elif row.kind != Looked.kind:
+            since, watched, is_off = row.seq, set(), False
+        else:
+            watched ^= {row.read(Snapshot).root}
+            is_off |= bool(row.read(Snapshot).off)
+    return since if watched and not is_off else 0
+
+
+def interruptions_in(rows: Iterable[Row], external: Iterable[str]) -> list[Interruption]:
+    """`rows` are one host's. Each of the `external` agents is one call, from its start to its result."""
+    watched: dict[str, Interruption] = {}
+    writing: dict[str, dict[str, Row]] = {}
+    whole = set(external)
+    for row in rows:
+        if row.kind == Snapshot.kind:
+            if not watched.pop((snapshot := row.read(Snapshot)).root, None):
+                watched[snapshot.root] = Interruption(snapshot)
+        elif row.kind == Changed.kind:
+            if (changed := row.read(Changed)).cut_short:
+                writing.get(row.step, {}).pop(changed.root, None)
+            elif changed.root in watched:
+                watched[changed.root].later += changed.files
+        elif row.kind == Looked.kind:
+            if (look := row.read(Looked)).writes:
+                writing.setdefault(row.step, {})[look.root] = row
+        elif row.kind != "tool_call" or row.step not in whole:
             writing.pop(row.step, None)
-        elif (look := row.read(Looked)).writes:
-            writing.setdefault(row.step, set()).add(look.root)
-    if not is_live:
-        host_is_gone()
-    return list(dict.fromkeys(found))
+    for step, looks in writing.items():
+        for root in looks.keys() & watched.keys():
+            watched[root].writers[step] = looks[root]
+    return [each for each in watched.values() if each.writers]
 
 
-def warning_about(steps: list[str]) -> str:
-    return (
-        f"Onyx was killed, or lost the run to another host, in the middle of {', '.join(steps)}. "
-        "What was being written then cannot be told from your own edits, so it is in no diff and is not "
-        "undone. Check the files by hand, as with `git status`."
-    )
+def warnings(cut_short: Sequence[str], unrecorded: Sequence[str]) -> list[str]:
+    """For the fields of those names in `Changes`."""
+    texts = []
+    if cut_short:
+        more = f" and {len(cut_short) - NAMED:,} more" if len(cut_short) > NAMED else ""
+        texts.append(
+            f"Onyx was killed while a step was writing. The changes to {', '.join(cut_short[:NAMED])}{more} "
+            "were found afterwards. They count as that step's, and may include edits that you made since."
+        )
+    if unrecorded:
+        texts.append(
+            f"Onyx was killed while {', '.join(unrecorded)} was writing, and the files or their snapshot are "
+            "not here. So those changes are in no diff or undo. Check the files by hand."
+        )
+    return texts

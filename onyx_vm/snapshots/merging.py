@@ -18,7 +18,7 @@ from onyx_vm.snapshots.scanner import MAX_FILE_BYTES
 
 _UNUSABLE = noted("a folder, a large file, or a path through a link")
 _SQLITE_LOGS = ("-wal", "-journal")
-_SQLITE_PARTS = ("", "-shm", *_SQLITE_LOGS)
+SQLITE_PARTS = ("", "-shm", *_SQLITE_LOGS)
 _SQLITE_HEADER = b"SQLite format 3\0"
 
 
@@ -108,11 +108,11 @@ class Merge:
             self.objects.content(change.after)
         try:
             for change in changes:
-                self._put(change.path, change.after)
+                put_file(self.objects, self.root, change.path, change.after)
                 done.append(change)
         except OSError as error:
             for change in reverse(done):
-                self._put(change.path, change.after)
+                put_file(self.objects, self.root, change.path, change.after)
             raise HarnessError(f"No file was changed, because one cannot be written: {error}.") from None
 
     async def _merge(self, ours: str, change: FileChange) -> str | None:
@@ -180,7 +180,7 @@ class Merge:
                 self.conflicts |= own
 
     def _with_its_database(self, path: str) -> tuple[str, ...]:
-        main = re.sub(f"({'|'.join(_SQLITE_PARTS)})$", "", path)
+        main = re.sub(f"({'|'.join(SQLITE_PARTS)})$", "", path)
         versions = (self._now.get(main) or self._on_disk(main), self._wanted.get(main, ""))
         # A database that is too large to look into is known by the name of its log.
         is_database = any(
@@ -189,7 +189,7 @@ class Merge:
             else self.objects.content(each).startswith(_SQLITE_HEADER)
             for each in versions
         )
-        return tuple(main + part for part in _SQLITE_PARTS) if is_database else (path,)
+        return tuple(main + part for part in SQLITE_PARTS) if is_database else (path,)
 
     def _would_mismatch(self, group: tuple[str, ...], changing: set[str]) -> bool:
         """Whether a database would be left with a log that was written for another version of it.
@@ -217,25 +217,27 @@ class Merge:
         inside = (f"{folder}/{name}" for folder, _, names in os.walk(absolute) for name in names)
         return os.path.realpath(absolute) == absolute and os.path.isdir(absolute) and gone.issuperset(inside)
 
-    def _put(self, path: str, version: str) -> None:
-        absolute = self._absolute(path)
-        if os.path.realpath(folder := os.path.dirname(absolute)) != folder:
-            raise NotADirectoryError(f"{folder} has become a link")
-        if not version:
-            os.unlink(absolute)
-            with contextlib.suppress(OSError):
-                while folder != self.root:
-                    os.rmdir(folder)
-                    folder = os.path.dirname(folder)
-            return
-        os.makedirs(folder, exist_ok=True)
-        if os.path.isdir(absolute) and not os.path.islink(absolute):
-            os.rmdir(absolute)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".onyx-") as staging:
-            if mode_of(version) == LINK:
-                os.symlink(os.fsdecode(self.objects.content(version)), f"{staging}/new")
-            else:
-                with open(f"{staging}/new", "xb") as file:
-                    file.write(self.objects.content(version))
-                    os.fchmod(file.fileno(), int(mode_of(version), 8) & 0o777)
-            os.replace(f"{staging}/new", absolute)
+
+def put_file(objects: Objects, root: str, path: str, version: str) -> None:
+    """Give that path that version, in one step. "" deletes it."""
+    absolute = f"{root}/{disk_name(path)}"
+    if os.path.realpath(folder := os.path.dirname(absolute)) != folder:
+        raise NotADirectoryError(f"{folder} has become a link")
+    if not version:
+        os.unlink(absolute)
+        with contextlib.suppress(OSError):
+            while folder != root:
+                os.rmdir(folder)
+                folder = os.path.dirname(folder)
+        return
+    os.makedirs(folder, exist_ok=True)
+    if os.path.isdir(absolute) and not os.path.islink(absolute):
+        os.rmdir(absolute)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".onyx-") as staging:
+        if mode_of(version) == LINK:
+            os.symlink(os.fsdecode(objects.content(version)), f"{staging}/new")
+        else:
+            with open(f"{staging}/new", "xb") as file:
+                file.write(objects.content(version))
+                os.fchmod(file.fileno(), int(mode_of(version), 8) & 0o777)
+        os.replace(f"{staging}/new", absolute)

@@ -22,13 +22,13 @@ from onyx_vm.model.versions import NOTED, disk_name, object_id, text_name
 Files = dict[str, str]
 """The version of each path. See `model/versions.py`."""
 
-_FOLDER = "40000"
+FOLDER = "40000"
 _LAYOUT = {"HEAD": "ref: refs/heads/main\n", "config": "[core]\n\tbare = true\n[onyx]\n\tformat = 1\n"}
 
 
 class SnapshotMissing(HarnessError):
     def __init__(self) -> None:
-        super().__init__("Its snapshots are not here. They were deleted, or another machine took them.")
+        super().__init__("Its snapshots are not here. They were deleted, or are under another ONYX_HOME.")
 
 
 def repositories_of(store: str) -> Path:
@@ -107,7 +107,7 @@ class Objects:
             id = self.put(b"".join(data), b"tree")
             above, _, name = folder.rpartition("/")
             # Git sorts a folder as if its name ended in a slash.
-            folders[above][f"{name}/"] = f"{_FOLDER} {id}"
+            folders[above][f"{name}/"] = f"{FOLDER} {id}"
         return id
 
     def read_tree(self, id: str) -> Files:
@@ -115,14 +115,15 @@ class Objects:
         pending = [("", id)]
         while pending:
             prefix, id = pending.pop()
-            for mode, name, child in self._entries(id):
-                if mode == _FOLDER:
+            for mode, name, child in self.entries(id):
+                if mode == FOLDER:
                     pending.append((f"{prefix}{name}/", child))
                 else:
                     files[prefix + name] = f"{mode} {child}"
         return files
 
-    def _entries(self, tree: str) -> Iterator[tuple[str, str, str]]:
+    def entries(self, tree: str) -> Iterator[tuple[str, str, str]]:
+        """The mode, name and id of each."""
         data, at = self.get(tree), 0
         while at < len(data):
             end = data.index(b"\0", at)
@@ -130,18 +131,22 @@ class Objects:
             at = end + 21
             yield mode, text_name(name), data[end + 1 : at].hex()
 
-    def sweep(self, trees: Iterable[str], blobs: Iterable[str]) -> None:
-        """Delete all other objects. Call it under an exclusive `in_use`."""
-        keep, pending = set(blobs), list(trees)
+    def reachable(self, trees: Iterable[str]) -> set[str]:
+        """Those trees, and all that they hold."""
+        keep, pending = set(), list(trees)
         while pending:
             if (tree := pending.pop()) not in keep:
                 keep.add(tree)
                 with contextlib.suppress(SnapshotMissing):
-                    for mode, _, id in self._entries(tree):
-                        if mode == _FOLDER:
+                    for mode, _, id in self.entries(tree):
+                        if mode == FOLDER:
                             pending.append(id)
                         elif mode != NOTED:
                             keep.add(id)
+        return keep
+
+    def sweep(self, keep: set[str]) -> None:
+        """Delete all other objects. Call it under an exclusive `in_use`."""
         # First, since these say which files need not be stored again.
         shutil.rmtree(self.path / "scans", ignore_errors=True)
         for start in names_in(f"{self.path}/objects"):

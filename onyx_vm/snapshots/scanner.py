@@ -35,6 +35,7 @@ LARGE_TREE = 10_000
 """In a tree of more files, a folder is listed again only if its fingerprint has changed."""
 
 _LEFT_OUT = frozenset((".git", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".DS_Store"))
+_OURS = (".onyx/worktrees", ".onyx/runs")
 _OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _CACHE_FORMAT = 1
 _SECOND = 1_000_000_000
@@ -48,6 +49,10 @@ _UNSURE: Stamp = (0, 0, 0, 0, 0)
 
 class SnapshotsOff(Exception):
     """Its message says why."""
+
+
+class ScanCancelled(Exception):
+    pass
 
 
 @dataclass
@@ -74,9 +79,10 @@ class _Scan:
 
 
 class Scanner:
-    def __init__(self, objects: Objects, root: str, hidden: set[str]) -> None:
-        """`hidden` are absolute paths to leave out."""
-        self.root, self._objects, self._hidden = root, objects, hidden
+    def __init__(self, objects: Objects, root: str, hidden: Iterable[str]) -> None:
+        """`hidden` are paths inside `root` to leave out."""
+        self.root, self._objects = root, objects
+        self._hidden = {f"{root}/{disk_name(path)}" for path in (*hidden, *_OURS)}
         self.files: Files = {}
         self.is_cancelled = False
         self.repositories: dict[str, str] = {}
@@ -259,7 +265,12 @@ class Scanner:
 
     def _check_cancelled(self) -> None:
         if self.is_cancelled:
-            raise SnapshotsOff("the run stopped before the first one was taken")
+            raise ScanCancelled
+
+
+def inside(root: str, paths: Iterable[str]) -> list[str]:
+    """Those of the absolute paths that are in `root`, named as snapshots name them."""
+    return sorted({text_name(path[len(root) + 1 :]) for path in paths if path.startswith(f"{root}/")})
 
 
 def _is_recent(changed: int, scan: _Scan) -> bool:
@@ -284,9 +295,9 @@ def _list(descriptor: int, names: Iterable[str]) -> Listing:
 
 
 @contextlib.contextmanager
-def _opened(path: str, inside: int | None = None) -> Iterator[int | None]:
+def _opened(path: str, parent: int | None = None) -> Iterator[int | None]:
     try:
-        descriptor = os.open(path, _OPEN_FOLDER, dir_fd=inside)
+        descriptor = os.open(path, _OPEN_FOLDER, dir_fd=parent)
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         yield None
         return

@@ -23,9 +23,10 @@ class Undone:
     conflicts: list[str]
     """Changed since, in the same lines, or in use."""
     not_stored: list[str]
-    """Ignored or large, and so left as they are."""
+    """Their contents are not stored, so they are left as they are."""
     cut_short: list[str] = field(default_factory=list)
-    """Steps that were writing when their host died. What that call had changed is left as it is."""
+    unrecorded: list[str] = field(default_factory=list)
+    """These two are as in `Changes`."""
     in_use: list[str] = field(default_factory=list)
     """Those of the conflicts that a program has open for writing, or whose database has data in a log."""
 
@@ -49,6 +50,10 @@ class UndoLog(msgspec.Struct):
 
     undos: list[ByRoot] = []
     format: int = 1
+
+    @property
+    def changes(self) -> list[FileChange]:
+        return [change for undone in self.undos for made in undone.values() for change in made]
 
     @staticmethod
     def folder(objects: Objects) -> Path:

@@ -7,6 +7,7 @@ import msgspec
 
 from onyx_vm.model.upgrades import ROW_STEPS
 from onyx_vm.store.database import COST_TABLES, SPAN, TRIGGER_TABLES, VERSION, Database, StoreError
+from onyx_vm.store.shared_objects import OBJECTS_TABLE
 
 BATCH = 200
 
@@ -85,6 +86,11 @@ def _upgrade_queue(store: Database) -> None:
         )
 
 
+def _add_objects(store: Database) -> None:
+    if store.is_shared:
+        store.query(OBJECTS_TABLE)
+
+
 def _add_costs(store: Database) -> None:
     """The first report fills the table from the journals."""
     catalog = (
@@ -106,6 +112,7 @@ STEPS: tuple[Callable[[Database], None], ...] = (
     _add_triggers,
     _add_costs,
     _upgrade_queue,
+    _add_objects,
     _upgrade_journal,
     _upgrade_sessions,
     _free_pages_at_commit,

@@ -10,6 +10,7 @@ from decimal import Decimal
 from onyx_vm.console import clock_time
 from onyx_vm.model.records import branch_of
 from onyx_vm.model.runs import LIVE
+from onyx_vm.snapshots.interruptions import warnings
 from onyx_vm.trace.failure import Explanation, explain
 from onyx_vm.trace.outline import Line, heading, savings, table, usage
 from onyx_vm.trace.prefixes import Spoiled, spoiled_prefixes
@@ -30,7 +31,7 @@ def overview(trace: Trace, width: int, *, fold: bool = True) -> Iterator[Line]:
         yield [(usage(tree.top), "")]
     if (outcome := record.outcome) and outcome.files_changed:
         yield [(files_changed(outcome.first_files, outcome.files_changed, record.id), "")]
-    for note in record.outcome.undone if record.outcome else ():
+    for note in [*warnings(outcome.cut_short, outcome.unrecorded), *outcome.undone] if outcome else ():
         yield from ([(line, "yellow")] for line in note.split("\n"))
     if record.launch.retry_of:
         yield [(f"A retry of {record.launch.retry_of}.", "")]

@@ -7,9 +7,9 @@ from typing import Any
 from harness.errors import HarnessError
 from onyx_vm.model.records import RESUMABLE, Changed, ModelRequest, Row, Signal
 from onyx_vm.model.runs import LIVE, RunRecord
-from onyx_vm.service.hiding import learn_secrets
-from onyx_vm.snapshots.changes import CHANGE_KINDS, changes_in, patch_of
-from onyx_vm.snapshots.objects import Objects
+from onyx_vm.service import changed_files, killed_steps
+from onyx_vm.snapshots.changes import CHANGE_KINDS, changes_in
+from onyx_vm.snapshots.interruptions import warnings
 from onyx_vm.trace.failure import explain
 from onyx_vm.trace.questions import open_questions
 from onyx_vm.trace.reader import Trace
@@ -89,14 +89,17 @@ def source(trace: Trace) -> dict[str, Any]:
 
 def changes(trace: Trace) -> dict[str, Any]:
     """The steps that changed files, with the first few paths of each."""
-    rows = trace.rows(kinds=CHANGE_KINDS)
+    unrecorded = killed_steps.record_for_a_reader(trace.store, trace.record)
+    rows = trace.catch_up().rows(kinds=CHANGE_KINDS)
     paths: dict[str, dict[str, None]] = {}
     for row in rows:
         if row.kind == Changed.kind and row.step:
             for each in row.read(Changed).files:
                 paths.setdefault(row.step, {})[each.path] = None
     steps = [{"step": name, "paths": [*own][:MOST_PATHS], "count": len(own)} for name, own in paths.items()]
-    return {"steps": steps, "off": changes_in(rows).off, "seq": rows[-1].seq if rows else 0}
+    found = changes_in(rows)
+    notes = warnings(found.cut_short, found.unrecorded + unrecorded)
+    return {"steps": steps, "off": found.off, "warnings": notes, "seq": rows[-1].seq if rows else 0}
 
 
 async def diffs(trace: Trace, names: Iterable[str]) -> dict[str, Any]:
@@ -110,15 +113,12 @@ async def _diff(trace: Trace, name: str, rows: list[Row]) -> dict[str, Any]:
         past = (trace.of(each).catch_up() for each in trace.earlier())
         rows = [row for each in past for row in each.rows(kinds=CHANGE_KINDS)] + rows
     found = changes_in(rows, [name] if name else [])
-    learn_secrets(trace.record)
-    objects = Objects.of(trace.store.where, trace.record.project)
     # The command knows only the newest generation's steps.
     command = shlex.join(
         ["onyx", "diff", trace.record.id, *([name] if name and not trace.generation else [])]
     )
     try:
-        with objects.in_use():
-            body = markup.patch(await patch_of(objects, found), command)
+        body = markup.patch(await changed_files.patch(trace.store, trace.record, found), command)
     except HarnessError as error:
         body = markup.plain(str(error))
     return {

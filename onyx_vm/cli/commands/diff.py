@@ -9,7 +9,7 @@ from harness.errors import HarnessError
 from onyx_vm.cli import arguments
 from onyx_vm.console import plain, print_json, print_table, say
 from onyx_vm.service import Onyx
-from onyx_vm.snapshots.interruptions import warning_about
+from onyx_vm.snapshots.interruptions import warnings
 
 SHOWN = 20
 
@@ -30,7 +30,7 @@ def main(args: argparse.Namespace) -> int:
         if args.json:
             print_json(changes.files)
         elif not changes.files:
-            say("No change was recorded." if changes.cut_short else "No file was changed.")
+            say("No change was recorded." if changes.unrecorded else "No file was changed.")
         elif args.stat:
             rows = [
                 (each.status, path, ", ".join(each.steps))
@@ -44,7 +44,9 @@ def main(args: argparse.Namespace) -> int:
     notes = []
     for path, each in zip(paths, changes.files, strict=True):
         if not each.stored:
-            notes.append(f"{path} was {each.status}. It is ignored or large, so its content is not stored.")
+            notes.append(
+                f"{path} was {each.status}. It is ignored, large or secret, so its content is not stored."
+            )
         if each.beside:
             steps = ", ".join(dict.fromkeys(each.steps + each.beside))
             notes.append(f"{path} changed while these steps wrote side by side: {steps}.")
@@ -54,6 +56,6 @@ def main(args: argparse.Namespace) -> int:
         say(f"There are {len(notes) - SHOWN:,} more such notes, which --json gives.")
     if changes.off:
         say(f"Later changes are missing: snapshots went off, because {changes.off}.")
-    if changes.cut_short:
-        say(warning_about(changes.cut_short))
+    for warning in warnings(changes.cut_short, changes.unrecorded):
+        say(warning)
     return 0

@@ -7,8 +7,9 @@ import shlex
 from harness.errors import HarnessError
 from onyx_vm.cli import arguments
 from onyx_vm.console import plain, print_json, say
+from onyx_vm.model.records import branch_of
 from onyx_vm.service import Onyx
-from onyx_vm.snapshots.interruptions import warning_about
+from onyx_vm.snapshots.interruptions import warnings
 from onyx_vm.trace.words import counted
 
 
@@ -23,7 +24,8 @@ def main(args: argparse.Namespace) -> int:
     if args.redo and args.step:
         raise HarnessError("--redo takes back the run's last undo as a whole, so it takes no step.")
     with Onyx() as onyx:
-        run = onyx.find(args.run).id
+        record = onyx.find(args.run)
+        run, place = record.id, record.launch.place
         undone = asyncio.run(onyx.redo(run) if args.redo else onyx.undo(run, args.step))
     if args.json:
         print_json(undone)
@@ -33,11 +35,13 @@ def main(args: argparse.Namespace) -> int:
         say(undone.refusal(f"`onyx diff {shlex.quote(run)}`"))
         return 1
     if undone.not_stored:
-        say(f"These are ignored or large, so they stay as they are: {', '.join(undone.not_stored)}")
-    if not undone.files:
+        say(f"These are ignored, large or secret, so they stay as they are: {', '.join(undone.not_stored)}")
+    if not undone.files and place and place.remote:
+        say(f"There is nothing to take back here. The run's changes are on the branch {branch_of(run)}.")
+    elif not undone.files:
         say(
             "No recorded change is left to take back."
-            if undone.cut_short
+            if undone.unrecorded
             else "There is nothing to take back."
         )
     elif args.redo:
@@ -45,7 +49,6 @@ def main(args: argparse.Namespace) -> int:
     else:
         files = counted(len(undone.files), "file")
         say(f"Took back the changes to {files}. To put them back: onyx undo {shlex.quote(run)} --redo")
-    if undone.cut_short:
-        say(warning_about(undone.cut_short))
-        return 1
-    return 0
+    for warning in warnings(undone.cut_short, undone.unrecorded):
+        say(warning)
+    return 1 if undone.unrecorded else 0

@@ -85,8 +85,6 @@ class Outside:
 
     def _why_unknown(self) -> str:
         previous = self._previous
-        if (place := previous.record.launch.place) and place.remote:
-            return "it worked in a worker's checkout"
         for run in {work.run for work in previous.work.values()}:
             rows = previous.journals[run]
             snapshots = [row.read(Snapshot) for row in rows if row.kind == Snapshot.kind]
@@ -147,7 +145,7 @@ def _at_stop(objects: Objects, rows: list[Row], root: str) -> tuple[Files, list[
     later: list[Changed] = []
     for row in reversed(rows):
         if row.kind == Changed.kind and (changed := row.read(Changed)).root == root:
-            later.append(changed)
+            later += [] if changed.cut_short else [changed]
         elif row.kind == Snapshot.kind and (snapshot := row.read(Snapshot)).root == root and snapshot.tree:
             files = objects.read_tree(snapshot.tree) | {HEAD: snapshot.head}
             for changed in reversed(later):

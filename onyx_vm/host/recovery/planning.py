@@ -1,6 +1,7 @@
 """Turns what a dry run of a retry has met into its plan, and into its question for the user."""
 
 import os
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
@@ -46,7 +47,9 @@ class Planner:
         for root in rewinder.remade:
             for work in self.worktrees.to_do_again(root):
                 plan.also_redo[work.step] = "its worktree is gone, with what no snapshot holds"
-        conflicts = [] if no_snapshots else [*self._inseparable(), *await self._take_back()]
+        conflicts = (
+            [] if no_snapshots else [*self._inseparable(), *self._cut_short(), *await self._take_back()]
+        )
         conflicts += in_state
         candidates = [work for work in self.previous.work.values() if work.is_kept] + later
         stale = [
@@ -81,6 +84,17 @@ class Planner:
                     why = f"it wrote side by side with {others[0].step}, so either may have changed this"
                 for each in changed.files if why else ():
                     yield Conflict(os.path.join(changed.root, each.path), work.step, why)
+
+    def _cut_short(self) -> Iterator[Conflict]:
+        """What a step that runs anew was writing when its host was killed, unless that has been undone."""
+        for work in self.previous.work.values():
+            for changed in work.cut_short if work in self.rewinder.replaced_work else ():
+                files = self.rewinder.merge_in(changed.root)
+                undo = f"onyx undo {shlex.join([work.run, work.step])}"
+                why = f"Onyx was killed as it wrote, so this may be your edit. `{undo}` takes it back"
+                for each in changed.files:
+                    if is_stored(each) and not files.is_at(each.path, each.before):
+                        yield Conflict(os.path.join(changed.root, each.path), work.step, why)
 
     async def _take_back(self) -> list[Conflict]:
         rewinder, conflicts = self.rewinder, []

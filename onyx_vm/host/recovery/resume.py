@@ -61,7 +61,7 @@ def _restore_steps(generation: Generation, history: History, after: dict[str, in
         elif row.kind == Steer.kind and (step := scheduler.steps.get(row.step)) and step.inbox is not None:
             step.inbox.append(row.read(Steer).text)
         elif row.kind == Changed.kind and (step := scheduler.steps.get(row.step)):
-            step.gained |= 1 << row.read(Changed).mark
+            step.gained |= 1 << mark if (mark := row.read(Changed).mark) else 0
         elif row.kind == Paused.kind:
             scheduler.mark_paused(row.step, row.read(Paused).paused, row.source)
         elif row.step == top and row.kind == protocol.Message.kind:

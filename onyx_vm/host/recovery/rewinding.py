@@ -131,6 +131,9 @@ class Rewinder:
     def roots(self) -> list[str]:
         return list(self._in_root)
 
+    def merge_in(self, root: str) -> Merge:
+        return Merge(self._tracker.objects, self._tracker.folder(root))
+
     def record(self) -> None:
         state = Rewound(*map(marks.spell, (self.absent, self.adopted, self.replaced & ~self.kept)))
         if state != self._recorded:
@@ -206,7 +209,7 @@ class Rewinder:
         self, root: str, back: list[FileChange], forward: list[FileChange], aside: SetAside | None = None
     ) -> list[str]:
         for _ in range(TRIES):
-            merge = Merge(self._tracker.objects, self._tracker.folder(root))
+            merge = self.merge_in(root)
             if self._is_dry:
                 merge = self._dry_merges.setdefault(root, merge)
                 merge.conflicts.clear()

@@ -83,7 +83,14 @@ class Work:
 
     @cached_property
     def changes(self) -> dict[int, Changed]:
-        return {row.seq: row.read(Changed) for row in self.rows if row.kind == Changed.kind}
+        made = ((row.seq, row.read(Changed)) for row in self.rows if row.kind == Changed.kind)
+        return {seq: changed for seq, changed in made if not changed.cut_short}
+
+    @property
+    def cut_short(self) -> list[Changed]:
+        """What was found after a kill. It may be the user's, so a retry never takes it back."""
+        made = (row.read(Changed) for row in self.rows if row.kind == Changed.kind)
+        return [changed for changed in made if changed.cut_short]
 
     @property
     def marks(self) -> int:

@@ -8,20 +8,23 @@ from typing import Any, Protocol, TypeVar
 
 import msgspec
 
+from harness.confinement.env_files import EnvFiles
 from harness.confinement.paths import within
+from harness.errors import HarnessError
 from harness.messages import storable
 from onyx_vm.host.environment import Environment
 from onyx_vm.host.run import Run
 from onyx_vm.host.step import Step
 from onyx_vm.host.tracking.access import Access
 from onyx_vm.host.tracking.own_output import output_files
+from onyx_vm.host.tracking.sharing import SharedSnapshots
 from onyx_vm.host.tracking.watched_tree import WatchedTree, Writer
 from onyx_vm.model import marks, protocol
 from onyx_vm.model.protocol import Body
 from onyx_vm.model.records import Changed, FileChange, Looked, Row, Sight, Snapshot, StopReason
 from onyx_vm.model.versions import text_name
 from onyx_vm.snapshots.objects import Files, Objects
-from onyx_vm.snapshots.scanner import SnapshotsOff
+from onyx_vm.snapshots.scanner import ScanCancelled, SnapshotsOff
 
 T = TypeVar("T")
 
@@ -40,9 +43,12 @@ class Edit(Protocol):
 class Tracker:
     """A root is "" for the workspace, and otherwise the path of a worktree."""
 
-    def __init__(self, env: Environment, run: Run) -> None:
-        self._workspace, self._run, self._top = env.workspace, run, str(env.workspace.root)
+    def __init__(self, env: Environment, run: Run, after_rewrite: Callable[[], Awaitable[None]]) -> None:
+        self._run, self._top = run, str(env.workspace.root)
+        self._env, self._after_rewrite = env, after_rewrite
         self.objects = Objects.of(env.store.where, env.project)
+        # With the run's store, so that a dry run shares nothing.
+        self._shared = SharedSnapshots(run.store, env.project, self.objects)
         self.off = ""
         """Why no more snapshots are taken."""
         self.next_mark = 1
@@ -63,8 +69,8 @@ class Tracker:
         """Take up where the journal ends."""
         for row in rows:
             self.is_used |= row.kind in (Looked.kind, Snapshot.kind)
-            if row.kind == Changed.kind and row.step:
-                self.remember(row.read(Changed))
+            if row.kind == Changed.kind and (changed := row.read(Changed)).mark:
+                self.remember(changed)
         self.worktrees |= {token: root for token, root, _ in worktrees_in(rows)}
 
     def remember(self, changed: Changed) -> None:
@@ -164,6 +170,9 @@ class Tracker:
             tree.rewritten.update(each.path for each in changes)
             await _to_the_end(self._guarded(tree.scan(changes[0].path if len(changes) == 1 else "")))
             tree.rewritten.clear()
+        if retried := self._run.launch.retry_of:
+            self._shared.push_undos(retried)
+        await self._after_rewrite()
         return True
 
     async def close(self, *, hurry: bool) -> None:
@@ -207,9 +216,16 @@ class Tracker:
     async def _first_scan(self, root: str) -> None:
         if not self._trees:
             self._cleanup.enter_context(self.objects.in_use())
-        tree = self._trees[root] = WatchedTree(self._workspace, self.objects, self.folder(root), self._report)
-        await tree.scan()
-        await self._record_snapshot(root, tree)
+        if self._run.store.is_shared:
+            # So that the files which hold its secrets are kept out of the store.
+            await asyncio.to_thread(EnvFiles(self.folder(root)).refresh, self.folder(root))
+        tree = self._trees[root] = WatchedTree(self._env, self._shared, self.folder(root), self._report)
+        try:
+            await tree.scan()
+        except ScanCancelled:
+            del self._trees[root]  # Nothing has been written, so a resume can still record all changes.
+        else:
+            await self._record_snapshot(root, tree)
 
     async def _after_write(self, writers: list[tuple[WatchedTree, Writer]]) -> None:
         for tree, writer in writers:
@@ -234,7 +250,8 @@ class Tracker:
 
     async def _record_snapshot(self, root: str, tree: WatchedTree) -> None:
         id = await asyncio.to_thread(self.objects.write_tree, dict(tree.scanner.files))
-        snapshot = Snapshot(root, id, tree.head, self.own_output(root))
+        await self._shared.push_gently(trees=[id])
+        snapshot = Snapshot(root, id, tree.head, self.own_output(root), hidden=tree.hidden)
         self._first_snapshots.setdefault(root, snapshot)
         self._run.journal.append("", "", snapshot)
 
@@ -266,7 +283,7 @@ class Tracker:
             return scanning.close()
         try:
             await scanning
-        except (SnapshotsOff, OSError) as error:
+        except (SnapshotsOff, HarnessError, OSError) as error:
             if not self.off:
                 self.off = storable(str(error) if isinstance(error, SnapshotsOff) else f"one failed: {error}")
                 self._run.journal.append("", "", Snapshot(off=self.off))

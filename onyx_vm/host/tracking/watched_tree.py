@@ -10,15 +10,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from harness.confinement.rules import Access as Allowed
-from harness.confinement.workspace import Workspace
+from onyx_vm.host.environment import Environment
 from onyx_vm.host.step import Step
+from onyx_vm.host.tracking.sharing import SharedSnapshots
 from onyx_vm.model.protocol import Body
 from onyx_vm.model.records import FileChange
 from onyx_vm.model.versions import overlap
 from onyx_vm.snapshots import git
 from onyx_vm.snapshots.ignoring import head_of
-from onyx_vm.snapshots.objects import Objects
-from onyx_vm.snapshots.scanner import Scanner
+from onyx_vm.snapshots.merging import SQLITE_PARTS
+from onyx_vm.snapshots.scanner import Scanner, inside
 
 MAX_AGE_SECONDS = 0.02
 
@@ -46,11 +47,13 @@ Report = Callable[["WatchedTree", list[Step[Body]], list[FileChange], bool], Non
 
 
 class WatchedTree:
-    def __init__(self, workspace: Workspace, objects: Objects, root: str, report: Report) -> None:
-        self.root, self._workspace, self._report = root, workspace, report
-        hidden = {path for path, allowed in workspace.rules().items() if allowed is Allowed.NONE}
-        hidden = {path for path in hidden if path.startswith(f"{root}/")} | {f"{root}/.onyx/worktrees"}
-        self.scanner = Scanner(objects, root, hidden)
+    def __init__(self, env: Environment, shared: SharedSnapshots, root: str, report: Report) -> None:
+        self.root, self._workspace, self._shared, self._report = root, env.workspace, shared, report
+        forbidden = (path for path, allowed in env.workspace.rules().items() if allowed is Allowed.NONE)
+        # To read the store's files would drop this process's locks on them.
+        store = (os.path.realpath(env.store.where) + part for part in SQLITE_PARTS)
+        self.hidden = inside(root, [*forbidden, *store])
+        self.scanner = Scanner(shared.objects, root, self.hidden)
         self.writers: list[Writer] = []
         self.rewritten: set[str] = set()
         """Paths that Onyx itself has just written, whatever steps are at work."""
@@ -87,6 +90,7 @@ class WatchedTree:
             self.head, self._began, self._ended = head_of(self.root), began, time.monotonic()
         self.is_scanned = True
         if not is_first:
+            await self._shared.push_gently(changes)
             self._attribute(changes, head != self.head)
 
     async def _find_tracked(self) -> bool:

@@ -1,6 +1,7 @@
 """What a Postgres store holds besides the portable tables. All of it is in the schema `onyx`."""
 
 from onyx_vm.store.database import TABLES
+from onyx_vm.store.shared_objects import OBJECTS_TABLE
 
 LEASE_SECONDS = 5
 CHANNEL = "onyx"
@@ -52,4 +53,9 @@ CREATE TRIGGER announce AFTER INSERT ON state FOR EACH STATEMENT EXECUTE FUNCTIO
 def statements() -> list[str]:
     from procrastinate.schema import SchemaManager
 
-    return [*(table.format(**_TYPES) for table in TABLES), _CLUSTER, SchemaManager.get_schema()]
+    return [
+        *(table.format(**_TYPES) for table in TABLES),
+        OBJECTS_TABLE,
+        _CLUSTER,
+        SchemaManager.get_schema(),
+    ]

@@ -46,8 +46,9 @@ function sourcePanel(run) {
 function changesPanel(run) {
   const changes = partOf(run, "changes");
   if (!changes) return null;
-  const { steps, off } = changes;
-  const warning = off && h("p.dim", `Snapshots were off, so changes may be missing: ${off}.`);
+  const { steps, off, warnings } = changes;
+  const notes = off ? [`Snapshots were off, so changes may be missing: ${off}.`, ...warnings] : warnings;
+  const warning = notes.length > 0 && notes.map((text) => h("p", { role: "note" }, text));
   if (!steps.length && run.generation === 1) return warning || empty("This run changed no files.");
   const { changed: step = "" } = address();
   const choice = (name, text, ...more) =>
@@ -87,7 +88,7 @@ function changesPanel(run) {
           undoControls(run, run.nodes.get(step)),
         ),
         undoReport(),
-        remark("Ignored or too large, so with no diff and no undo", diff?.not_stored),
+        remark("Ignored, too large or secret, so with no diff and no undo", diff?.not_stored),
         remark("These steps wrote at the same time, and may have made some of this", diff?.beside),
         markup(diff?.body),
       ),

@@ -194,11 +194,11 @@ function undoControls(run, node) {
 
 function undoReport() {
   if (!ui.undone) return null;
-  const { action, files, conflicts, not_stored, cut_short } = ui.undone;
+  const { action, files, conflicts, not_stored, cut_short, in_use } = ui.undone;
   const report = conflicts.length
     ? block(
         "Nothing was changed. These have been edited since, in the same lines:",
-        conflicts.join("\n"),
+        conflicts.map((path) => (in_use.includes(path) ? `${path} (it is in use: close it)` : path)).join("\n"),
         "bad",
       )
     : block(
@@ -213,7 +213,7 @@ function undoReport() {
     not_stored.length > 0 && block("Left as they are", not_stored.join("\n")),
     cut_short.length > 0 &&
       block(
-        "Onyx was killed in these steps. What they were writing cannot be told from your edits, and stays:",
+        "These changes were found after Onyx was killed, and may have included your edits. Redo restores them:",
         cut_short.join("\n"),
         "bad",
       ),

@@ -122,11 +122,12 @@ def test_an_answer_reaches_only_the_question_that_the_person_meant(project, serv
         terminal.enter("/answer yes", then="gates ended: [false,true]")
 
 
-def test_diff_and_undo_warn_of_a_write_that_a_kill_cut_short(project, server):
+def test_diff_and_undo_cover_a_write_that_a_kill_cut_short(project, server):
     server.script = [call("shell", command="echo half > half.txt; sleep 100"), "It was cut short."]
     process = project.start("chat", "-p", "Write it.")
     wait_until((project.path / "half.txt").exists)
     process.kill()
     project.finish(process)
     out, err = chat(project, "/diff", "/undo", flags=["--continue"])
-    assert (out + err).count("cannot be told from your own edits") == 2
+    assert (out + err).count("may include edits that you made since") == 3  # Also at the end.
+    assert "+half" in out + err and not (project.path / "half.txt").exists()

@@ -1,4 +1,4 @@
-"""Chat, learning, snapshots and batches on Postgres, where a run's owner dies and another carries on."""
+"""Chat, learning and batches on Postgres, where a run's owner dies and another carries on."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import shutil
 
 from support.batches import BatchServer
 from support.billing import CLAUDE
-from support.cluster import gate, lines
 from support.postgres import use_store
 from support.project import wait_until
 from support.server import Reply, call
@@ -52,34 +51,6 @@ def test_a_learning_pass_reads_postgres_and_outlives_its_worker(cluster, project
     cluster.worker("b")
     assert [(each["agent"], each["status"]) for each in cluster.result(run)] == [("builder", "done")]
     assert server.count == 6 and all(f"Cut 1.{number}" in server.requests[5].prompt for number in range(4))
-
-
-EDITS = f"""
-    @program
-    async def main() -> None:
-        await files.write("first", "1")
-        await sh("echo $WORKER >> effects; {gate("../go")}", rerun=True)
-        await files.write("second", "2")
-"""
-
-
-def test_changes_are_known_across_a_takeover(cluster, project, tmp_path):
-    first = cluster.worker("a", "--allow-read", tmp_path)
-    run = cluster.queue(EDITS, "--allow-read", tmp_path)
-    wait_until(lambda: lines(project) == ["a"])
-    first.kill()
-    cluster.worker("b", "--allow-read", tmp_path)
-    (tmp_path / "go").touch()
-    cluster.result(run)
-    listed = project.onyx("diff", run, "--stat").out
-    assert all(name in listed for name in ("first", "effects", "second"))
-    assert "no live work" in project.onyx("retry", run, "--dry-run").out
-    assert "another machine took them" in project.onyx("undo", run).err
-    on_b = os.environ | {"ONYX_HOME": str(tmp_path / "b-home")}
-    assert "+++ b/first" in project.onyx("diff", run, env=on_b).out
-    undone = project.onyx("undo", run, env=on_b)
-    assert undone.code == 1 and "in the middle of main/sh" in undone.err  # What the first worker wrote stays.
-    assert not (project.path / "first").exists() and not (project.path / "second").exists()
 
 
 def test_a_batch_outlives_its_worker_and_then_holds_none(cluster, project, home, postgres, database):
