@@ -142,6 +142,7 @@ class State(Generic[T]):
             # Outside the lock, so that many appends travel together.
             step, since = new_step(self.name), replica.version
             replica.appending += len(patch)
+            replica.writers_after |= BRANCH.get().after
             try:
                 body = UpdateState(self._key, since, Raw(patch), appends=True)
                 answer = cast(StateAt, await request(step, body, changes=True))

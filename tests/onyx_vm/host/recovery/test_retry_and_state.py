@@ -161,13 +161,15 @@ async def test_what_was_worked_out_from_a_removed_write_is_worked_out_again(proj
     assert (project.path / "seen").read_text() == "{'m': 0}"
 
 
-async def test_a_wait_is_not_ended_by_the_old_write(project):
+@pytest.mark.parametrize("write", ["log.append('built')", "log.set(['built'])"])
+async def test_a_wait_is_not_ended_by_the_old_write(project, write):
     source = program(
+        "await log.append('begun')",
         "async def build():",
         "    await sh('sleep 0.2; echo old > a')",
-        "    await count.set(1)",
+        f"    await {write}",
         "async def copy():",
-        "    await count.wait_until(bool)",
+        "    await log.wait_until(lambda v: 'built' in v)",
         "    await sh('cp a b')",
         "await asyncio.gather(build(), copy())",
     )
