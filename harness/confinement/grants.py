@@ -9,7 +9,7 @@ from harness.config import onyx_home
 from harness.confinement.git.repository import Repository, repository_of
 from harness.confinement.paths import digest, links_on_the_way, within
 from harness.confinement.policy import Permissions, real_path
-from harness.confinement.rules import Rules, own_code
+from harness.confinement.rules import Rules, import_folders, own_code
 from harness.confinement.scratch import caches
 from harness.confinement.toolchains import toolchains
 
@@ -91,7 +91,20 @@ class Grants:
 
     @cached_property
     def own_code(self) -> list[str]:
-        return [path for path in own_code() if not (within(self.root, [path]) or within(path, self.extra))]
+        """Only a grant that names such a folder makes it writable, and not one for a folder above."""
+        folders = [path for path in own_code() if not within(self.root, [path])]
+        named = [path for path in self.extra if path in folders]
+        kept = [path for path in folders if not within(path, named)]
+        return [path for path in dict.fromkeys(kept) if not within(os.path.dirname(path), kept)]
+
+    @cached_property
+    def open_imports(self) -> list[str]:
+        """The folders in which a command could leave a module for the host, unless a grant names them."""
+        folders = [path for path in import_folders() if within(path, self.writable)]
+        if not folders or self.permissions.unconfined:
+            return []
+        settled = [*self.own_code, *(path for path in self.extra if path in own_code())]
+        return [path for path in folders if not (within(path, settled) or path in self.extra)]
 
     @cached_property
     def protected(self) -> list[str]:

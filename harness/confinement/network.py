@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 from harness.confinement.hosts import Host, covered
+from harness.confinement.own_ports import is_own
 from harness.confinement.policy import Permissions
 from harness.confinement.workspace_policy import WorkspacePolicy
 
@@ -58,6 +59,8 @@ async def addresses_of(policy: WorkspacePolicy, host: Host, also_named: Sequence
     check_host(policy, host)
     found = await asyncio.get_running_loop().getaddrinfo(host.name, host.port, type=socket.SOCK_STREAM)
     addresses = list(dict.fromkeys(str(entry[4][0]) for entry in found))
+    if any(is_own(address, host.port) for address in addresses):
+        policy.refuse(f"Connecting to {host.short} is refused: that port belongs to Onyx itself.")
     if not (_is_named(host, [*policy.permissions.hosts, *also_named]) or all(map(is_public, addresses))):
         policy.refuse(
             f"Connecting to {host.short} is refused: it is not a public address, so it must be named.",

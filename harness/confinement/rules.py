@@ -61,4 +61,18 @@ def own_code() -> list[str]:
     """The folders that the host imports from. They may be in the workspace, as a project's .venv is."""
     harness = Path(__file__).resolve().parents[1]
     packages = (harness, harness.with_name("onyx_vm"))
-    return [os.path.realpath(path) for path in (sys.prefix, sys.base_prefix, *packages)]
+    # The parts too, since the workspace itself may be the environment, as after `python -m venv .`.
+    parts = (f"{sys.prefix}/{part}" for part in ("bin", "lib", "pyvenv.cfg"))
+    found = (sys.prefix, sys.base_prefix, *parts, *map(str, packages))
+    return [os.path.realpath(path) for path in found if os.path.exists(path)]
+
+
+def import_folders() -> list[str]:
+    """Where each start of the host looks for modules, such as the `src` of an editable install.
+
+    The folder of a script comes before the standard library. It is left out, as the script is the user's.
+    """
+    library = os.path.dirname(os.__file__)
+    added = sys.path[sys.path.index(library) + 1 :] if library in sys.path else []
+    chosen = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
+    return [*dict.fromkeys(map(os.path.realpath, chosen + added))]

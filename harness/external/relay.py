@@ -7,6 +7,8 @@ import io
 import secrets
 from dataclasses import dataclass
 
+from harness.confinement.own_ports import closed_to_runs
+
 MAX_REQUEST_BYTES = 256_000_000
 _REFUSAL = b'{"type":"error","error":{"type":"invalid_request_error","message":"Onyx did not send this."}}'
 
@@ -27,13 +29,17 @@ class Relay:
         self.pending: asyncio.Queue[PendingRequest] = asyncio.Queue()
         self._path = path
         self._clients: set[asyncio.Task[None]] = set()
+        self._cleanup = contextlib.ExitStack()
 
     async def open(self) -> None:
         self._server = await asyncio.start_server(self._accept, "127.0.0.1", 0)
-        self.origin = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        port = self._server.sockets[0].getsockname()[1]
+        self._cleanup.enter_context(closed_to_runs(port))
+        self.origin = f"http://127.0.0.1:{port}"
 
     def close(self) -> None:
         """Refuse the pending requests, which ends the program's turn."""
+        self._cleanup.close()
         self._server.close()
         for client in self._clients:
             client.cancel()

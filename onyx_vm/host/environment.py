@@ -31,7 +31,8 @@ class Environment:
     def check_ready(self) -> None:
         """Raises if the run cannot be given its permissions here."""
         self._check_secrets(self.workspace.permissions)
-        if any(within(path, self.workspace.writable) for path in self.workspace.grants.own_code):
+        grants = self.workspace.grants
+        if grants.open_imports or any(within(path, self.workspace.writable) for path in grants.own_code):
             from harness.confinement.backends.weaknesses import check_own_code
 
             check_own_code(self.workspace)

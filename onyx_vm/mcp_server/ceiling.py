@@ -11,6 +11,7 @@ from decimal import Decimal
 from harness.errors import HarnessError
 from onyx_vm.mcp_server.shares import DailyShares
 from onyx_vm.model.records import DAY, Limit
+from onyx_vm.model.runs import LIVE
 from onyx_vm.service import Onyx
 
 
@@ -57,6 +58,8 @@ class Ceiling:
         if wanted is not None and free is not None and wanted > free:
             holders = ", ".join(share.run for share in self.shares)
             held = f" Runs at work hold part of it: {holders}." if holders else ""
+            if self._daily:
+                held += " The user's other servers spend from it too."
             raise HarnessError(
                 f"A budget of ${wanted} is over what is free: ${free:.4f} of this server's {self.limit}."
                 f"{held} Ask for less. Only the user can raise the ceiling, with `onyx mcp --budget`."
@@ -81,8 +84,14 @@ class Ceiling:
     def _used_today(self, daily: DailyShares) -> Decimal:
         """By this project, and by every server's runs elsewhere. A share that is held counts in full."""
         since = time.time() - DAY
-        recent = [run for run in self._onyx.runs(everywhere=True) if run.updated > since]
+        recent = [
+            run for run in self._onyx.runs(everywhere=True) if run.updated > since or run.status in LIVE
+        ]
         shares = daily.all({run.id for run in recent})
         used = {run.id: run.cost for run in recent if run.project == self._onyx.project or run.id in shares}
+        for run in recent:
+            # As after a server was killed, and `onyx serve` resumed its run, which still has its share.
+            if run.id in shares and run.status in LIVE:
+                used[run.id] = max(run.cost, run.launch.budget.dollars or Decimal(0))
         used |= {run: budget for run, budget in shares.items() if budget is not None}
         return sum(used.values(), Decimal(0))

@@ -11,6 +11,7 @@ from typing import TextIO
 
 from harness.config import onyx_home
 from harness.confinement.paths import digest
+from harness.errors import HarnessError
 from onyx_vm.model.records import DAY
 
 
@@ -31,12 +32,15 @@ class DailyShares:
 
     def hold(self, run: str, budget: Decimal) -> None:
         path = self._folder / f"{digest(run)}.share"
+        if path.exists() and _is_locked(path):
+            raise HarnessError(f"Run {run} is already running.")
         file = self._held[run] = path.open("w")
         fcntl.flock(file, fcntl.LOCK_SH)
         print(budget, run, file=file, flush=True)
 
     def release(self, run: str) -> None:
-        with self._held.pop(run) as file:
+        # Alone, or another server could read the run's cost before its last call, and then find no share.
+        with self.alone(), self._held.pop(run) as file:
             os.utime(file.fileno())
 
     def all(self, active: set[str]) -> dict[str, Decimal | None]:

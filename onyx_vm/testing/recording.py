@@ -11,20 +11,29 @@ from typing import Any
 import msgspec
 
 from harness.errors import HarnessError
-from harness.messages import Assistant
 from harness.testing import call
 from onyx_vm import errors
 from onyx_vm.model import protocol
 from onyx_vm.model.identity import authored, declared
-from onyx_vm.model.protocol import Body, Checkpoint, Load, Result, StateAt
-from onyx_vm.model.records import Row, entries_of
+from onyx_vm.model.protocol import (
+    APPROVAL,
+    Body,
+    Callback,
+    Checkpoint,
+    Function,
+    Load,
+    Reply,
+    Result,
+    StateAt,
+)
+from onyx_vm.model.records import Row
 from onyx_vm.model.secrets import without_tokens
 from onyx_vm.model.upgrades import ROW_STEPS
 from onyx_vm.service import Onyx, Permissions, Step
 from onyx_vm.source.loader import SHIPPED, program_name
 from onyx_vm.testing.folders import Folders
 from onyx_vm.testing.running import NEVER, Inputs, Message, Ran
-from onyx_vm.testing.scripts import Agent, takes
+from onyx_vm.testing.scripts import takes
 
 VERSION = 2
 _SWITCHES = Permissions(net=True, ssh=True, github=True)
@@ -43,7 +52,9 @@ class Exchange(msgspec.Struct, omit_defaults=True):
     result: Result | None = None
     """None if it was cancelled."""
     calls: list[tuple[str, dict[str, Any]]] = []
-    """An agent's calls of `state` and of the program's own tools."""
+    """An agent's calls of `state`, of the program's own tools and of its `approve=` function."""
+    verdicts: list[bool | str] = []
+    """What that function returned."""
 
 
 class Recording(msgspec.Struct):
@@ -61,6 +72,32 @@ class Recording(msgspec.Struct):
     secrets: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()
     """The run's grants, for a program's `needs`."""
+
+
+class _SavedNames:
+    """Gives a step of the replay the name that it has in the saved run.
+
+    A call into the program is named by its place in the conversation, and a replay's conversations are
+    shorter. So the calls that start steps are matched by their order.
+    """
+
+    def __init__(self, recording: Recording) -> None:
+        self._agents = {name for name, each in recording.steps.items() if each.calls}
+        self._left = list(dict.fromkeys([*recording.steps, *recording.times]))
+        self._calls: dict[str, str] = {}
+
+    def of(self, name: str) -> str:
+        parent, slash, last = name.rpartition("/")
+        saved = self.of(parent) + slash if slash else ""
+        if saved.removesuffix("/") not in self._agents or "#" not in last:
+            return saved + last
+        if name not in self._calls:
+            start, taken = saved + last.partition("#")[0] + "#", set(self._calls.values())
+            calls = (
+                saved + each[len(saved) :].partition("/")[0] for each in self._left if each.startswith(start)
+            )
+            self._calls[name] = next((each for each in calls if each not in taken), saved + last)
+        return self._calls[name]
 
 
 def save_run(run: str, path: Path | str) -> None:
@@ -112,13 +149,14 @@ def _exchanges(rows: list[Row]) -> dict[str, Exchange]:
         for result in (row.read(Result) for row in later if row.kind == Result.kind):
             if not (result.error and result.error.type == errors.Cancelled.__name__):
                 exchange.result = Result(result.value, result.error)
-        own = {function["name"] for function in exchange.request.get("functions", ())}
-        replies = (entry for entry in entries_of(later) if isinstance(entry, Assistant))
-        for made in (each for reply in replies for each in reply.calls if each.name in own):
-            try:
-                exchange.calls.append((made.name, msgspec.json.decode(made.arguments, type=dict[str, Any])))
-            except ValueError:
-                continue  # It never reached the program.
+    for name, (first, *later) in by_step.items():
+        if first.kind == Callback.kind and (caller := exchanges.get(name.rpartition("/")[0])):
+            made = first.read(Callback)
+            own = {function["name"] for function in caller.request.get("functions", ())}
+            if made.name in own or made.name == APPROVAL:
+                caller.calls.append((made.name, made.arguments))
+            if made.name == APPROVAL:
+                caller.verdicts += [row.read(Reply).value for row in later if row.kind == Reply.kind][:1]
     return exchanges
 
 
@@ -144,24 +182,33 @@ def replay(path: Path | str, program: str | Path | None = None) -> Ran:
         for exchange, upgrade in itertools.product(recording.steps.values(), ROW_STEPS.values()):
             if upgraded := upgrade(exchange.request):
                 exchange.request = upgraded[1]
-    # A replayed agent calls no tool that needs approval.
-    unused = {name: each for name, each in recording.steps.items() if f"/{protocol.APPROVAL}#" not in name}
+    unused = dict(recording.steps)
+    saved_names = _SavedNames(recording)
 
     def stand_in(step: Step[Body]) -> Result | None:
-        step.at = recording.times.get(step.name)
+        name = saved_names.of(step.name)
+        step.at = recording.times.get(name)
         if step.body.kind not in _OUTSIDE:
             return None
-        exchange = unused.pop(step.name, None)
+        exchange = unused.pop(name, None)
         saved = exchange and _comparable(exchange.request, type(step.body))
         asked = _comparable(msgspec.json.decode(protocol.encode(step.body)), type(step.body))
         _compare(f"{step.name} at {step.source}", saved, asked)
         if isinstance(step.body, protocol.RunAgent):
             step.body.cwd, step.body.writable, step.body.images = None, None, []
             step.body.type, step.body.tools, step.body.net, step.body.timeout = "read", [], None, None
+            if step.body.approves:
+                # The script asks the function itself, so that no call which it approves is made.
+                step.body.functions = [*step.body.functions, Function(APPROVAL, "", {"type": "object"})]
             return None
         return exchange.result if exchange and exchange.result else NEVER
 
-    ran = Ran(Folders(None, {}), lambda agent: _script(recording.steps, agent), 0, recording.start)
+    ran = Ran(
+        Folders(None, {}),
+        lambda agent: _script(recording.steps[saved_names.of(agent.step)]),
+        0,
+        recording.start,
+    )
     ran.seed, ran.stand_in = recording.seed, stand_in
     launch_options = {
         "input": recording.input,
@@ -171,6 +218,9 @@ def replay(path: Path | str, program: str | Path | None = None) -> Ran:
     }
     messages = [Message(text, after) for after, text in recording.messages]
     ran.begin(program or recording.program, launch_options, recording.state, Inputs(notify=messages))
+    for name, exchange in _exchanges(ran.rows).items():
+        saved = recording.steps[saved_names.of(name)]
+        _compare(f"What approve= returned for {name}", saved.verdicts, exchange.verdicts)
     _compare("The ending", recording.ending, _ending(ran.outcome, ran.rows))
     _compare("The steps that were left out", [], list(unused))
     return ran
@@ -185,8 +235,7 @@ def _comparable(request: dict[str, Any], kind: type[protocol.Body]) -> Any:
         return request  # It is of another kind.
 
 
-def _script(steps: dict[str, Exchange], agent: Agent) -> list[Any]:
-    exchange = steps[agent.step]
+def _script(exchange: Exchange) -> list[Any]:
     calls = [call(name, **arguments) for name, arguments in exchange.calls]
     if (result := exchange.result) is None:
         return [*calls, takes(math.inf)]

@@ -60,14 +60,27 @@ def check_own_code(policy: WorkspacePolicy) -> None:
     """Raises if a command could change code that the host runs: Landlock cannot take a right away again."""
     grants = policy.grants
     exposed = [path for path in grants.own_code if within(path, policy.writable)]
-    if policy.permissions.unconfined or not exposed or in_force(grants.untrusted).name != "landlock":
+    imported = [path for path in grants.open_imports if within(path, policy.writable)]
+    if (
+        policy.permissions.unconfined
+        or not (exposed or imported)
+        or in_force(grants.untrusted).name != "landlock"
+    ):
         return
     rules = policy.rules()
     exposed = [path for path in exposed if rules.access(path) and rules.inherited(path) is Access.WRITE]
+    imported = [path for path in imported if rules.access(path) is Access.WRITE]
+    flags = " ".join(Permissions(write=(*exposed, *imported)).flags())
     if exposed:
         raise ConfigError(
             f"Onyx is installed in {exposed[0]}, where Landlock cannot keep commands from changing it, and "
             "the changed code would run outside the sandbox. Install Onyx elsewhere (as `uv tool` does), "
-            "or get bubblewrap to work (`onyx doctor` says how), or accept that with: "
-            + " ".join(Permissions(write=tuple(dict.fromkeys(exposed))).flags())
+            f"or get bubblewrap to work (`onyx doctor` says how), or accept that with: {flags}"
+        )
+    if imported:
+        raise ConfigError(
+            f"Onyx's Python imports from {imported[0]}, through PYTHONPATH or an editable install, so a "
+            "module that a command leaves there would run outside the sandbox. Start Onyx without that "
+            "PYTHONPATH, or give it an environment of its own (as `uv tool` does), "
+            f"or accept that with: {flags}"
         )

@@ -15,6 +15,7 @@ import h11
 
 from harness.confinement.hosts import Host
 from harness.confinement.network import addresses_of, upstream_proxy
+from harness.confinement.own_ports import closed_to_runs
 from harness.confinement.workspace_policy import WorkspacePolicy
 from harness.errors import Refused
 
@@ -37,12 +38,14 @@ class Proxy:
         self.notes: dict[str, None] = {}
         """What was refused, in sentences."""
         self.channel: socket.socket | None = None
+        self._cleanup = contextlib.ExitStack()
         if private_network:
             self._socket, self.channel = socket.socketpair()
             self.port = _free_ports.popleft()
         else:
             self._socket = socket.create_server(("127.0.0.1", 0), backlog=MAX_CONNECTIONS)
             self.port = self._socket.getsockname()[1]
+            self._cleanup.enter_context(closed_to_runs(self.port))  # Another agent may have fewer hosts.
 
     def variables(self) -> dict[str, str]:
         # The command's own servers are reached directly, unless their name is that of an allowed host.
@@ -62,6 +65,7 @@ class Proxy:
             await asyncio.gather(task, return_exceptions=True)
 
     def close(self) -> None:
+        self._cleanup.close()
         self._socket.close()
         if self.channel:
             self.channel.close()

@@ -10,6 +10,7 @@ import filelock
 
 from harness.atomic import write_atomically
 from harness.config import onyx_home
+from harness.confinement.own_ports import closed_to_runs
 from harness.errors import HarnessError
 from onyx_vm.cli import running
 from onyx_vm.console import clock_time, say
@@ -44,7 +45,8 @@ def main(args: argparse.Namespace) -> int:
             address, port = listeners[0].getsockname()[:2]
             if address not in (_LOOPBACK, "0.0.0.0"):  # The page is always on loopback.
                 listeners.append(_listen(_LOOPBACK, port))
-            asyncio.run(_serve(onyx, listeners, args.host))
+            with closed_to_runs(port):
+                asyncio.run(_serve(onyx, listeners, args.host))
     return 0
 
 

@@ -10,6 +10,7 @@ import uvicorn
 
 from harness.atomic import write_privately
 from harness.config import onyx_home
+from harness.confinement.own_ports import closed_to_runs
 from harness.errors import HarnessError
 from onyx_vm.console import say
 from onyx_vm.service import Onyx
@@ -28,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    with _listen(args.port) as listener, Onyx() as onyx:
+    with _listen(args.port) as listener, closed_to_runs(listener.getsockname()[1]), Onyx() as onyx:
         site = Site(onyx)
         # No browser is started: its command line would show the token to every user of the machine.
         address = f"http://127.0.0.1:{listener.getsockname()[1]}/?token={site.token}"

@@ -6,11 +6,11 @@ import shlex
 from pathlib import Path
 
 from harness.confinement.workspace import Workspace
-from harness.errors import ToolError
+from harness.errors import Refused, ToolError
 from harness.redaction import mask, unmask
-from onyx_vm.errors import CommandFailed
+from onyx_vm.errors import CommandFailed, InvalidProgram
 from onyx_vm.host.context import Context
-from onyx_vm.host.effects.secrets import value_of
+from onyx_vm.host.effects.secrets import check_allowed, value_of
 from onyx_vm.host.placement import CommandOutput, Placement
 from onyx_vm.host.step import Step, StepError, interrupted
 from onyx_vm.host.tracking import access
@@ -23,6 +23,7 @@ async def sh(
     context: Context, placement: Placement, slots: asyncio.Semaphore, step: Step[Sh], *, watched: bool = True
 ) -> CommandOutput:
     body, pool_name = step.body, step.body.on or context.scopes.of(step.name).pool
+    _check_grants(context.env.workspace, body, context.run.launch.secret_token)
     touched = access.of_command(context.env.workspace, body) if watched and not body.scaffold else None
 
     async def run_here() -> CommandOutput:
@@ -40,6 +41,16 @@ async def sh(
         raise StepError(CommandFailed, str(error)) from None
     shown = body.command if isinstance(body.command, str) else shlex.join(body.command)
     raise interrupted(f"`{shown[:200]}`", " If it is safe to repeat, pass rerun=True.")
+
+
+def _check_grants(workspace: Workspace, body: Sh, secret_token: str) -> None:
+    """As for `fetch`, a host or a secret that was not granted is no failure of a command: none has run."""
+    try:
+        workspace.narrow(net=body.net)
+        for name in secrets.names_in(" ".join((body.env or {}).values()), secret_token):
+            check_allowed(workspace, name)
+    except Refused as error:
+        raise StepError(InvalidProgram, str(error)) from None
 
 
 async def run_command(workspace: Workspace, body: Sh, secret_token: str) -> CommandOutput:

@@ -26,6 +26,11 @@ def refusal(text: str, token: str) -> str | None:
 
 
 def value_of(workspace: Workspace, name: str, host: Host | None = None) -> str:
+    check_allowed(workspace, name, host)
+    return granted_secrets(workspace.permissions)[name]
+
+
+def check_allowed(workspace: Workspace, name: str, host: Host | None = None) -> None:
     """Raises Refused unless the run may use this secret, and send it to `host`."""
     if not workspace.permissions.allows_secret(name, host):
         usual = host and host.short
@@ -36,4 +41,3 @@ def value_of(workspace: Workspace, name: str, host: Host | None = None) -> str:
             else f"The secret {name} is not allowed."
         )
         workspace.refuse(message, Permissions(secrets=(grant,)).flags()[0])
-    return granted_secrets(workspace.permissions)[name]

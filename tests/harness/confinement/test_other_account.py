@@ -9,6 +9,13 @@ from support.needs import missing, program
 
 HERE = Path(__file__).parent
 NOBODY = "65534"
+SAME_FOR_EVERY_ACCOUNT = (
+    *("installs", "pip", "without_the_guard", "as_git_reads", "bad_command", "beyond_the_search", "timeout"),
+    # How the guard finds each change. To put one back, it may have to get past a file's mode.
+    "(nothing_planted and not (locked or hook or linked))",
+    # Bubblewrap maps accounts. Landlock's rules ignore them, and test_confined_commands.py covers those.
+    "(landlock and (ordinary_work or git_guard) and not locked)",
+)
 
 
 def as_nobody():
@@ -44,8 +51,8 @@ def test_commands_and_the_git_guard_as_the_other_kind_of_user():
         f"{HERE}/test_loopback_and_caches.py::test_a_command_reaches_its_own_servers_and_no_others",
         f"{HERE}/test_loopback_and_caches.py::test_threads_can_be_named_where_there_is_a_gpu",
     ]
-    slow = "not (installs or pip or without_the_guard or as_git_reads)"
-    argv = [*switch, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", slow, *files]
+    argv = [*switch, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files]
+    argv += ["-k", f"not ({' or '.join(SAME_FOR_EVERY_ACCOUNT)})"]
     env = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": "/nonexistent", "CI": "1", "LANG": "C.UTF-8"}
     done = subprocess.run(argv, env=env, cwd=HERE.parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -1,0 +1,44 @@
+"""A command must not be able to leave code that the host later imports."""
+
+import os
+import sys
+
+import pytest
+from support.sandbox import choose, output
+
+from harness.errors import ConfigError
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.mark.parametrize("way", ["editable", "PYTHONPATH"])
+@pytest.mark.parametrize("name", ["src", "."])
+async def test_under_landlock_a_folder_that_the_host_imports_from_is_refused(
+    project, opened, tmp_path, monkeypatch, way, name
+):
+    choose("landlock", tmp_path, monkeypatch)
+    folder = os.path.normpath(project / name)
+    if way == "editable":
+        monkeypatch.setattr(sys, "path", [*sys.path, folder])
+    else:
+        monkeypatch.setenv("PYTHONPATH", folder)
+    with pytest.raises(ConfigError, match=f"accept that with: --allow-write {folder}$"):
+        await opened(project).run(f"touch {name}/sitecustomize.py")
+    assert not (project / name / "sitecustomize.py").exists()
+    await output(opened(project).narrow(read_only=True), "true")
+    await output(opened(project, write=(folder,)), "true")
+
+
+@pytest.mark.parametrize("name", [".", ".venv"])
+async def test_neither_a_wider_grant_nor_an_environment_at_the_top_opens_it(
+    project, mechanism, opened, monkeypatch, name
+):
+    (packages := project / name / "lib/site-packages").mkdir(parents=True)
+    monkeypatch.setattr(sys, "prefix", str(project / name))
+    box = opened(project, write=(str(project),))
+    if mechanism == "landlock":
+        with pytest.raises(ConfigError, match="Onyx is installed in"):
+            await box.run(f"touch {packages}/planted.pth")
+    else:
+        assert "Read-only" in (await box.run(f"touch {packages}/planted.pth")).stderr
+    assert not os.listdir(packages)
