@@ -31,7 +31,7 @@ from harness.skills.learned import Learned
 from harness.skills.library import load_library
 from harness.skills.packs import add_pack
 from harness.skills.skill import main_file
-from harness.skills.tool import index, skill_tools, skills_index
+from harness.skills.tool import index_lines, skill_tools, skills_index
 from harness.testing import scripted_model
 from onyx_vm.model.protocol import encode
 from onyx_vm.model.records import AgentStart, Launch
@@ -81,11 +81,11 @@ def measure_library(top, count):
         if skill.origin == "project":
             fork(project, skill)
     assert len(load_library(project).records) == count
-    spent = cpu_ms(lambda: index(list(load_library(project).skills.values())))
+    spent = cpu_ms(lambda: index_lines(list(load_library(project).skills.values())))
     print(f"{count:,} forked skills indexed and checked: {spent:.1f} ms")
     workspace = Workspace(project.root)
     spent = cpu_ms(
-        lambda: [(skill_tools(workspace, None), skills_index(workspace, None)) for _ in range(100)]
+        lambda: [(skill_tools(workspace, project, None), skills_index(project, None)) for _ in range(100)]
     )
     print(f"{count:,} skills, for each further agent: {spent / 100:.3f} ms")
 

@@ -6,7 +6,8 @@ import asyncio
 import dataclasses
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.errors import ConfigError, ToolError
@@ -17,6 +18,7 @@ from harness.tools.settings import ImageSettings, WebSettings, mcp_servers
 if TYPE_CHECKING:
     from harness.config import Settings
     from harness.confinement.workspace import Workspace
+    from harness.learned.folders import Project
     from harness.learning.transcripts import Transcripts
     from harness.providers.catalog import Models
     from harness.tools.base import Tool, ToolOutput
@@ -52,9 +54,16 @@ def _knowing_secrets(tool: Tool, workspace: Workspace) -> Tool:
 class Toolbox:
     """One for a run. It owns the connections to MCP servers, so close it."""
 
-    def __init__(self, settings: Settings, models: Models, transcripts: Transcripts | None = None) -> None:
-        self.transcripts = transcripts
-        """What the learning tools read."""
+    def __init__(
+        self,
+        settings: Settings,
+        models: Models,
+        transcripts: Callable[[], Transcripts] | None = None,
+        project_at: Callable[[Path], Project] | None = None,
+    ) -> None:
+        """`transcripts` gives what the learning tools read, and `project_at` where a folder's lessons are."""
+        self._transcripts, self._project_at = transcripts, project_at
+        self._projects: dict[Path, Project] = {}
         self._settings = settings
         self._models = models
         self._web = settings.section("web", WebSettings)
@@ -97,9 +106,11 @@ class Toolbox:
         if skills is False:
             tools = [tool for tool in tools if not _is_of_skills(tool.name) or tool.name in (names or ())]
         elif skills and any(tool.name in WORKSPACE_TOOLS for tool in tools):
-            from harness.skills.tool import has_own_skills, skill_tools
+            from harness.skills.tool import listed_skills, skill_tools
 
-            tools += skill_tools(workspace, agent)[:1] if has_own_skills(workspace, agent) else []
+            project = self._project(workspace)
+            if any(skill.origin != "built-in" for skill in listed_skills(project, agent)):
+                tools += skill_tools(workspace, project, agent)[:1]
         chosen = {tool.name: tool for tool in tools}
         for name, tool in list(chosen.items()):
             if read_only and not (tool.read_only or name in _FOR_READERS):
@@ -115,15 +126,22 @@ class Toolbox:
         if "skill" in names:
             from harness.skills.tool import skills_index
 
-            parts.append(skills_index(workspace, agent))
+            parts.append(skills_index(self._project(workspace), agent))
         if "memory" in names:
             from harness.memory.tool import memory_prompt
 
-            parts.append(memory_prompt(workspace, agent))
+            parts.append(memory_prompt(self._project(workspace), agent))
         return "\n\n".join(filter(None, parts))
 
     async def aclose(self) -> None:
         await asyncio.gather(*(connector.aclose() for connector in self._connectors.values()))
+
+    def _project(self, workspace: Workspace) -> Project:
+        from harness.learned.folders import Project
+
+        if workspace.root not in self._projects:
+            self._projects[workspace.root] = (self._project_at or Project.at)(workspace.root)
+        return self._projects[workspace.root]
 
     def _built_in(self, workspace: Workspace, meter: Meter, agent: str | None) -> Iterator[Tool]:
         from harness.tools.files import file_tools
@@ -144,7 +162,7 @@ class Toolbox:
             yield image_tool(workspace, self._images, self._models, meter)
         from harness.skills.tool import skill_tools
 
-        yield from skill_tools(workspace, agent)
+        yield from skill_tools(workspace, self._project(workspace), agent)
         from harness.knowledge.tool import knowledge_tools
 
         yield from knowledge_tools(workspace, self._settings, meter)
@@ -159,11 +177,16 @@ class Toolbox:
         elif name == "memory":
             from harness.memory.tool import memory_tool
 
-            return [memory_tool(workspace, agent)]
+            return [memory_tool(self._project(workspace), agent)]
         elif name.startswith("learn_"):
-            from harness.learning.tool import learning_tools
+            from harness.learning.passes import Learner
+            from harness.learning.settings import LearningSettings
 
-            family = iter(learning_tools(workspace, self._settings, self._models, meter, self.transcripts))
+            settings = LearningSettings.of(self._settings)
+            transcripts = self._transcripts() if self._transcripts else None
+            family = iter(
+                Learner(self._project(workspace), settings, self._models, meter, transcripts).tools()
+            )
         else:
             family = self._built_in(workspace, meter, agent)
         known = []

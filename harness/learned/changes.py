@@ -19,7 +19,8 @@ from harness.atomic import write_atomically
 from harness.config import onyx_home, private_folder
 from harness.errors import ToolError
 from harness.learned.files import File, Tree, decode, read_file, read_tree, readable
-from harness.learned.folders import Project, learned_root
+from harness.learned.folders import LOCAL, Project, is_shared, learned_root
+from harness.learned.migration import bring_up_to_date, is_current
 from harness.learned.scan import scan
 from harness.learned.three_way import in_style_of, merge_files
 
@@ -50,7 +51,7 @@ class Change(Struct):
 class Draft:
     """A change being put together. Reads see its earlier writes, and the disk sees nothing yet."""
 
-    def __init__(self, project: Project, author: str, title: str) -> None:
+    def __init__(self, project: Project, author: str = "", title: str = "") -> None:
         self.project = project
         self.change = Change(os.urandom(4).hex(), datetime.now(UTC), author, title, project.folder.name)
         self._home = onyx_home()
@@ -104,12 +105,16 @@ class Draft:
 def changing(project: Project, author: str, title: str) -> Iterator[Draft]:
     """Commit the draft when the block ends without an error. It holds the lock, so never await inside."""
     with locked():
+        if project.sync:
+            project.sync(project)
         draft = Draft(project, author, title)
         yield draft
         if draft.change.edits or draft.change.bookkeeping:
             write_atomically(_pending(), msgspec.json.encode(draft.change))
-            _sync(learned_root())
+            _flush(learned_root())
             _finish(draft.change)
+            if project.sync:
+                project.sync(project)
 
 
 @contextmanager
@@ -117,6 +122,7 @@ def locked() -> Iterator[None]:
     try:
         with file_lock(learned_root() / ".lock"):
             _recover()
+            bring_up_to_date()
             yield
     except OSError as error:
         raise ToolError(
@@ -134,9 +140,17 @@ def file_lock(path: Path, timeout: float = -1) -> AbstractContextManager[object]
 
 def settle() -> None:
     """Finish any pending change. Call this before reading, so as not to see half of one."""
-    if _pending().exists():
+    if _pending().exists() or (not is_current() and learned_root().exists()):
         with locked():
             pass
+
+
+def refresh(project: Project) -> None:
+    """As `settle`, and on a cluster also get what other machines have changed. It may wait for the store."""
+    if project.sync:
+        with locked():
+            project.sync(project)
+    settle()
 
 
 def _pending() -> Path:
@@ -164,24 +178,25 @@ def _finish(change: Change) -> None:
     for key, edit in sorted(change.edits.items(), key=lambda item: item[1].after is not None):
         # A person may have edited the file since a crash. Where that conflicts, theirs stays.
         with suppress(ValueError):
-            _store(home / key, merge_files(edit.before, read_file(home / key), edit.after))
+            store_file(home / key, merge_files(edit.before, read_file(home / key), edit.after))
     for key, file in change.bookkeeping.items():
-        _store(home / key, file)
+        store_file(home / key, file)
     if change.edits:
         history = learned_root() / change.project / "history"
         history.mkdir(parents=True, exist_ok=True)
-        _pending().replace(history / f"{change.time:%Y%m%dT%H%M%S%f}-{change.id}.json")
+        suffix = ".json" if is_shared(change.project, change.edits) else LOCAL
+        _pending().replace(history / f"{change.time:%Y%m%dT%H%M%S%f}-{change.id}{suffix}")
     else:
         _pending().unlink()
-    _sync(learned_root())
+    _flush(learned_root())
 
 
-def _store(path: Path, file: File | None) -> None:
+def store_file(path: Path, file: File | None) -> None:
     if file:
         path.parent.mkdir(parents=True, exist_ok=True)
         # Through a link, since people keep such files in a repository of their own.
         write_atomically(os.path.realpath(path), file.data, 0o755 if file.executable else 0o644)
-        _sync(path.parent)
+        _flush(path.parent)
     elif not path.is_dir():
         with suppress(FileNotFoundError, NotADirectoryError):
             path.unlink()
@@ -189,7 +204,7 @@ def _store(path: Path, file: File | None) -> None:
             os.removedirs(path.parent)
 
 
-def _sync(folder: Path) -> None:
+def _flush(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

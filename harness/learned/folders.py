@@ -1,7 +1,8 @@
 """Where learned things live. All but the user's profile belongs to one project."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Self
 
@@ -12,12 +13,12 @@ from harness.errors import ToolError
 
 CHAT = "chat"
 UNNAMED = "general"
-"""Stands for every agent that has no name."""
-PERSONA_FILES = ("IDENTITY.md", "BEHAVIOUR.md", "INSTRUCTIONS.md")
-"""Where 0.1.0 kept an agent's instructions. They are still read, and never created."""
-NOTES, PROFILE = "MEMORY.md", "USER.md"
+"""Stands for every agent that has no name. Its notes are the project's, which every agent is told."""
+NOTES, PROFILE, INSTRUCTIONS, SWITCH = "MEMORY.md", "USER.md", "INSTRUCTIONS.md", "switch.json"
+LOCAL = ".local.json"
+"""How the name of a file ends that other machines do not get."""
 
-Target = Literal["notes", "user"]
+Target = Literal["project", "notes", "user"]
 
 
 def learned_root() -> Path:
@@ -28,6 +29,11 @@ def profile_path() -> Path:
     return learned_root() / PROFILE
 
 
+def is_shared(project: str, keys: Iterable[str]) -> bool:
+    """Whether all these paths from $ONYX_HOME are in that project's folder."""
+    return all(key.startswith(f"learned/{project}/") for key in keys)
+
+
 @dataclass(frozen=True)
 class Project:
     checkout: Path
@@ -35,14 +41,16 @@ class Project:
     root: Path
     folder: Path
     """What was learned there. Worktrees share it."""
+    sync: "Callable[[Project], None] | None" = field(default=None, compare=False)
+    """On a cluster, it exchanges the folder's changes with the other machines."""
 
     @classmethod
-    def at(cls, checkout: Path) -> Self:
-        checkout = checkout.resolve()
+    def at(cls, checkout: Path, known_as: str = "", sync: "Callable[[Project], None] | None" = None) -> Self:
+        """`known_as` is the project's own path, for a clone that a worker made of it."""
         root = project_root(checkout)
-        key = digest(str(root))[:10]
-        label = re.sub(r"[^\w-]", "_", root.name)[:40]
-        return cls(checkout, root, learned_root() / f"{label}-{key}")
+        name = Path(known_as or root)
+        label = re.sub(r"[^\w-]", "_", name.name)[:40]
+        return cls(checkout.resolve(), root, learned_root() / f"{label}-{digest(str(name))[:10]}", sync)
 
     @property
     def skills(self) -> Path:
@@ -53,9 +61,10 @@ class Project:
             raise ToolError(f"{name!r} cannot name an agent's folder. Use letters, digits and hyphens.")
         return self.folder / "agents" / name
 
-    def notes(self, agent: str = UNNAMED) -> Path:
-        """The chat and the unnamed agents keep the project's notes, which every agent is told."""
-        return self.agent(CHAT if agent == UNNAMED else agent) / NOTES
+    def notes(self, agent: str = UNNAMED, target: Target = "notes") -> Path:
+        if target == "user":
+            return profile_path()
+        return self.agent(UNNAMED if target == "project" else agent) / NOTES
 
     def agents(self) -> list[str]:
         return sorted(path.name for path in self.folder.glob("agents/[!.]*/"))

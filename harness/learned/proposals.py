@@ -1,4 +1,4 @@
-"""Changes that wait for review, and those that a person declined. `learning/actions.py` applies them."""
+"""Changes that wait for review, and those that a person declined. `learning/review.py` applies them."""
 
 import os
 from datetime import UTC, datetime
@@ -9,13 +9,15 @@ from msgspec import Struct, field
 
 from harness.learned.changes import Draft
 from harness.learned.files import decode, digest, encode
-from harness.learned.folders import CHAT, UNNAMED, Project, Target
+from harness.learned.folders import UNNAMED, Project, Target
 
 Texts = dict[str, tuple[str, str]]
 """For each file: the text that was read, and the text that is wanted."""
 
 
 class Remember(Struct, tag="remember"):
+    """Add an entry, replace the one that holds `replaces`, or with no text remove that one."""
+
     target: Target
     text: str
     replaces: str = ""
@@ -28,6 +30,8 @@ class Teach(Struct, tag="teach"):
     steps: str
     description: str = ""
     trigger: str = ""
+    replaces: dict[str, str] = {}
+    """Learned skills that go, each with the hash of its folder."""
 
 
 class Rewrite(Struct, tag="rewrite"):
@@ -35,21 +39,7 @@ class Rewrite(Struct, tag="rewrite"):
     """By a name in the agent's folder, or by an absolute path."""
 
 
-class Merge(Struct, tag="merge"):
-    """Replace learned skills, each given with the hash of its folder, by one."""
-
-    old: dict[str, str]
-    new: Teach
-
-
-class Resolve(Struct, tag="resolve"):
-    """Where a fork and its source conflict, use the fork's lines."""
-
-    name: str
-    files: Texts
-
-
-Action = Remember | Teach | Rewrite | Merge | Resolve
+Action = Remember | Teach | Rewrite
 
 
 class Proposal(Struct):
@@ -66,19 +56,19 @@ class Proposal(Struct):
     def key(self) -> str:
         """The same for two proposals that ask for the same change."""
         match self.action:
-            case Remember(target, text):
-                parts = [
-                    CHAT if target == "user" or self.agent == UNNAMED else self.agent,
-                    text.casefold().rstrip("."),
-                ]
-            case Teach(name, steps):
-                parts = [name, steps]
-            case Merge(old):
-                parts = sorted(old)
-            case Rewrite(files) | Resolve(_, files):
+            case Remember(target, text, replaces):
+                owner = {"user": "", "project": UNNAMED, "notes": self.agent}[target]
+                parts = [owner, (text or replaces).casefold().rstrip("."), "add" if text else "remove"]
+            case Teach(name, steps, replaces=replaced):
+                parts = sorted(replaced) or [name, steps]
+            case Rewrite(files):
                 changed = (set(old.splitlines()) ^ set(new.splitlines()) for old, new in files.values())
                 parts = [*files, *sorted(set().union(*changed))]
         return digest({type(self.action).__name__: [part.split() for part in parts]})
+
+    @property
+    def is_of_the_user(self) -> bool:
+        return isinstance(self.action, Remember) and self.action.target == "user"
 
     def path(self, project: Project) -> Path:
         return project.folder / "queue" / f"{self.id}.json"
@@ -106,6 +96,11 @@ def decline(draft: Draft, key: str, title: str) -> None:
 
 def is_declined(project: Project, key: str) -> bool:
     return (project.folder / "declined" / key).exists()
+
+
+def is_new(project: Project, proposal: Proposal) -> bool:
+    key = proposal.key
+    return not is_declined(project, key) and all(each.key != key for each in proposals(project))
 
 
 def declined_titles(project: Project) -> list[str]:

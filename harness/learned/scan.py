@@ -47,10 +47,15 @@ _UK_FLAGS = [
 ]
 
 
+class Poisoned(ToolError):
+    def __init__(self, fault: str) -> None:
+        super().__init__(f"Not saved: the text holds {fault}. Leave that out.")
+        self.fault = fault
+
+
 def scan(text: str) -> None:
-    """Raise ToolError, saying what was found, if the text may not be saved."""
     if fault := find_fault(text):
-        raise ToolError(f"Not saved: the text holds {fault}. Leave that out.")
+        raise Poisoned(fault)
 
 
 def find_fault(text: str) -> str | None:

@@ -11,16 +11,19 @@ from harness.confinement.workspace import Workspace
 from harness.errors import ToolError
 from harness.instructions import instruction_files
 from harness.learned.files import read_file, readable
-from harness.learned.folders import CHAT, PERSONA_FILES, UNNAMED, Project
+from harness.learned.folders import CHAT, INSTRUCTIONS, UNNAMED, Project
 
 
-def instructions_of(project: Project, agent: str) -> dict[Path, str]:
-    """The text of each by its real path, the agent's own first. Empty files are left out."""
+def instructions_of(project: Project, agent: str) -> dict[str, tuple[Path, str]]:
+    """Each file's real path and text, by its path from the project. Empty files are left out."""
     with contextlib.closing(Workspace(project.checkout)) as workspace:
         paths = [_agent_files(workspace).get(agent), *instruction_files(workspace)]
-    paths += [project.agent(agent) / name for name in PERSONA_FILES]
-    texts = {path.resolve(): readable(read_file(path), path) for path in paths if path}
-    return {path: text for path, text in texts.items() if text.strip()}
+    real = [path.resolve() for path in [*paths, project.agent(agent) / INSTRUCTIONS] if path]
+    return {
+        str(path).removeprefix(f"{project.root}/"): (path, text)
+        for path in real
+        if (text := readable(read_file(path), path)).strip()
+    }
 
 
 def check_agent(project: Project, agent: str) -> None:

@@ -1,5 +1,6 @@
-"""Which passes are due, and running one."""
+"""The passes of a round, and the tools through which an ordinary program runs them."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -8,19 +9,18 @@ from typing import Literal
 from msgspec import Struct
 
 from harness.errors import HarnessError
-from harness.learned.changes import file_lock, settle
+from harness.learned.changes import file_lock, refresh
 from harness.learned.folders import CHAT, UNNAMED, Project
-from harness.learning.consolidation import consolidate_memory
-from harness.learning.curator import curate
-from harness.learning.distiller import distil
+from harness.learning.facts import consolidate_memory, distil
 from harness.learning.instructions import check_agent
-from harness.learning.scout import scout
+from harness.learning.lessons import curate, scout
 from harness.learning.settings import LearningSettings, Pass
 from harness.learning.sharpener import sharpen
 from harness.learning.transcripts import Transcripts
 from harness.learning.work import Skipped, Work
 from harness.meter import Meter, unmetered
 from harness.providers.catalog import Models
+from harness.tools.base import Tool, tool
 
 _PASSES: dict[Pass, Callable[[Work], Awaitable[None]]] = {
     "distil": distil,
@@ -69,19 +69,32 @@ class Learner:
             if not self._is_on(Step(name, agent)):
                 raise Skipped("It is switched off in config.toml.")
             if name != "curate":
-                self.project.agent(agent)
+                self.project.agent(agent)  # Refuses a name that would lead out of the folder.
             with ExitStack() as held:
                 try:
                     held.enter_context(file_lock(self.project.folder / ".pass-lock", timeout=0))
                 except TimeoutError:
                     raise Skipped("Skipped, because another pass is at work.") from None
-                settle()
+                await asyncio.to_thread(refresh, self.project)
                 await _PASSES[name](work)
         except Skipped as reason:
             return Outcome(name, agent, "skipped", [*work.report, *reason.args])
         except HarnessError as error:
             return Outcome(name, agent, "failed", [*work.report, f"Failed: {error}"])
         return Outcome(name, agent, "done", work.report)
+
+    def tools(self) -> list[Tool]:
+        def learn_plan(passes: list[Pass] | None = None, agent: str | None = None) -> dict[str, list[Step]]:
+            """The steps of one round of learning."""
+            return {"steps": self.plan(passes or (), agent)}
+
+        async def learn_pass(name: Pass, agent: str = "") -> Outcome:
+            """Run one learning pass for one agent."""
+            if agent or name != "curate":
+                check_agent(self.project, agent)
+            return await self.run(name, agent)
+
+        return [tool(learn_plan, read_only=True), tool(learn_pass, repeatable=True)]
 
     def _is_on(self, step: Step) -> bool:
         if step.name == "curate":

@@ -1,20 +1,20 @@
 """The [learning] table of config.toml, and each project's switch."""
 
-from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal, Self, get_args
 
 from msgspec import Meta, Struct
 
+from harness.config import Settings
+from harness.errors import ConfigError
 from harness.learned.changes import changing
 from harness.learned.files import encode, read_stored
-from harness.learned.folders import Project, learned_root
+from harness.learned.folders import SWITCH, Project
 
 Pass = Literal["distil", "scout", "sharpen", "consolidate_memory", "curate"]
 PASSES: tuple[Pass, ...] = get_args(Pass)
 """The most valuable come first, since a budget may end a round early."""
 
 _HOURS = {"relaxed": 4, "balanced": 2, "fast": 1}
-_RETIRED = ("enabled", "scheduled", "review_instructions", "consolidate_workspace")
 
 
 class AgentSettings(Struct, forbid_unknown_fields=True):
@@ -26,11 +26,6 @@ class AgentSettings(Struct, forbid_unknown_fields=True):
     consolidate_memory: bool | None = None
     curate: bool | None = None
     autonomous: bool | None = None
-    # These have no effect. They are known so that a file from 0.1.0 opens.
-    enabled: bool | None = None
-    scheduled: bool | None = None
-    review_instructions: bool | None = None
-    consolidate_workspace: bool | None = None
 
 
 class LearningSettings(AgentSettings):
@@ -38,6 +33,16 @@ class LearningSettings(AgentSettings):
     budget: Annotated[float, Meta(gt=0, le=1e9)] = 2
     """Dollars for one round on demand, or for a day of rounds in the background."""
     agents: dict[str, AgentSettings] = {}
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        try:
+            return settings.section("learning", cls)
+        except ConfigError as error:
+            raise ConfigError(
+                f"{error}\nAfter an upgrade from 0.1.0, remove enabled, scheduled, review_instructions and "
+                "consolidate_workspace, and switch learning on with `onyx learn start` (CHANGELOG.md)."
+            ) from None
 
     @property
     def hours(self) -> int:
@@ -48,11 +53,6 @@ class LearningSettings(AgentSettings):
 
     def is_autonomous(self, agent: str) -> bool:
         return bool(self._of(agent, "autonomous"))
-
-    def retired(self) -> list[str]:
-        return [
-            name for name in _RETIRED if any(self._of(who, name) is not None for who in ["", *self.agents])
-        ]
 
     def _of(self, agent: str, name: str) -> object:
         own = getattr(self.agents.get(agent), name, None)
@@ -69,15 +69,10 @@ class Switch(Struct):
     model: str | None = None
     version: Literal[1] = 1
 
-    def save(self) -> None:
-        project = Project.at(Path(self.root))
+    def save(self, project: Project) -> None:
         with changing(project, "", "") as draft:
-            draft.put_bookkeeping(project.folder / "switch.json", encode(self))
+            draft.put_bookkeeping(project.folder / SWITCH, encode(self))
 
 
 def switch_of(project: Project) -> Switch | None:
-    return read_stored(project.folder / "switch.json", Switch)
-
-
-def switch_files() -> list[Path]:
-    return sorted(learned_root().glob("*/switch.json"))
+    return read_stored(project.folder / SWITCH, Switch)

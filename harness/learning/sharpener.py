@@ -29,7 +29,7 @@ class Suggestions(Struct):
 async def sharpen(work: Work) -> None:
     if not work.instructions:
         raise Skipped
-    material, progress = await work.new_turns()
+    material = await work.new_turns()
 
     def finding(each: Suggestion) -> Proposal:
         if each.file not in work.instructions:
@@ -43,8 +43,4 @@ async def sharpen(work: Work) -> None:
         evidence = f"{each.why}\nFrom the transcript: {each.quote}"
         return work.finding(f"sharpen {each.file}: {each.new}", Rewrite({str(path): (text, new)}), evidence)
 
-    def check(answer: Suggestions) -> None:
-        work.dry_run(*(finding(each).action for each in answer.suggestions))
-
-    answer = await work.ask(TASK, material, Suggestions, check)
-    await work.commit([finding(each) for each in answer.suggestions], progress)
+    await work.commit(await work.ask(TASK, material, Suggestions, lambda it: [*map(finding, it.suggestions)]))

@@ -5,6 +5,8 @@ from typing import NamedTuple, Protocol
 from harness.loop.tokens import clip
 from harness.messages import Assistant, Message, User
 
+TASK_CHARS = 200
+
 Offsets = dict[str, int]
 
 
@@ -25,6 +27,11 @@ class Transcripts(Protocol):
 
 def turns(batch: list[Said]) -> int:
     return sum(isinstance(said.message, User | Assistant) for said in batch)
+
+
+def tasks(batch: list[Said]) -> list[str]:
+    asked = (message for _, message in batch if isinstance(message, User) and message.kind != "reminder")
+    return [" ".join(message.text.split())[:TASK_CHARS] for message in asked]
 
 
 def render(batch: list[Said], tokens: int) -> str:

@@ -1,20 +1,19 @@
-"""The user's profile and an agent's notes: Markdown lists with a cap, one entry to a line."""
+"""The profile, a project's notes and an agent's own: Markdown lists with a cap, one entry to a line."""
 
 import re
 
 from harness.errors import ToolError
 from harness.learned.changes import Draft
-from harness.learned.folders import Target, profile_path
+from harness.learned.folders import UNNAMED, Project, Target
 
-TARGETS: tuple[Target, ...] = ("user", "notes")
-CAPS: dict[Target, int] = {"user": 2_000, "notes": 4_000}
+CAPS: dict[Target, int] = {"user": 2_000, "project": 4_000, "notes": 4_000}
 
 WHAT_TO_SAVE = (
     "Save what will still be true, and save work, in a later conversation: the user's preferences and "
     "corrections, facts about the project and its environment, conventions, and what made a failing tool "
     "work. Do not save the progress of a task, what is quick to look up, guesses, or secrets. "
     'One short fact to an entry. The target "user" is who the person is and how they like to work; every '
-    'project sees it, so anything about this project belongs in "notes".'
+    "project sees it, so nothing about this project belongs there."
 )
 
 
@@ -22,7 +21,7 @@ class Notes:
     def __init__(self, draft: Draft, agent: str, target: Target) -> None:
         self.draft = draft
         self.cap = CAPS[target]
-        self.path = profile_path() if target == "user" else draft.project.notes(agent)
+        self.path = draft.project.notes(agent, target)
 
     @property
     def text(self) -> str:
@@ -31,24 +30,28 @@ class Notes:
     def entries(self) -> list[str]:
         return [entry for line in self.text.split("\n") if (entry := _entry(line))]
 
-    def add(self, text: str) -> None:
-        lines = self._lines()
-        if not _holds(lines, text):
-            self.save([*lines, _line(text)])
+    def holds(self, text: str) -> bool:
+        return _gist(text) in map(_gist, self.entries())
 
-    def replace(self, old: str, text: str) -> None:
-        """`old` is any part of one entry, and `text` takes that whole entry's place."""
-        lines = self._lines()
-        index = self._find(lines, old)
-        del lines[index]
-        if not _holds(lines, text):
-            lines.insert(index, _line(text))
-        self.save(lines)
+    def has(self, old: str) -> bool:
+        """Whether it is part of an entry."""
+        return bool(_holding(self._lines(), old))
 
-    def remove(self, old: str) -> None:
-        lines = self._lines()
-        del lines[self._find(lines, old)]
-        self.save(lines)
+    def edit(self, old: str, text: str) -> None:
+        """`text` takes the place of the one entry that holds `old`. Leave either out to add or to remove."""
+        lines, entry = self._lines(), _entry(text)
+        if not (entry or old):
+            raise ToolError("The text of an entry cannot be empty.")
+        index = self._find(lines, old) if old else len(lines)
+        del lines[index : index + 1]
+        if entry and _gist(entry) not in map(_gist, lines):
+            lines.insert(index, f"- {entry}")
+        if lines != self._lines():
+            self.save(lines)
+
+    def discard(self, text: str) -> None:
+        if _entry(text) in self.entries():
+            self.edit(text, "")
 
     def save(self, lines: list[str]) -> None:
         """A file that a person made longer than the cap may still shrink."""
@@ -64,9 +67,8 @@ class Notes:
         return self.text.rstrip().split("\n") if self.text.strip() else []
 
     def _find(self, lines: list[str], old: str) -> int:
-        part = _entry(old).casefold()
-        found = [n for n, line in enumerate(lines) if part and part in _entry(line).casefold()]
-        exact = [n for n in found if _entry(lines[n]).casefold() == part]
+        found = _holding(lines, old)
+        exact = [n for n in found if _entry(lines[n]).casefold() == _entry(old).casefold()]
         if exact or len(found) == 1:
             return (exact or found)[0]
         if found:
@@ -75,16 +77,19 @@ class Notes:
         raise ToolError(f"No entry holds {old!r}. {self.path.name} holds:\n{self.text or 'nothing'}")
 
 
+def lists_of(project: Project, agent: str) -> dict[Target, Notes]:
+    """The lists that this agent is told, to be read."""
+    return {it: Notes(Draft(project), agent, it) for it in CAPS if (agent, it) != (UNNAMED, "notes")}
+
+
 def _entry(line: str) -> str:
     return re.sub(r"^[-*+] ", "", " ".join(line.split()))
 
 
-def _line(text: str) -> str:
-    if not _entry(text):
-        raise ToolError("The text of an entry cannot be empty.")
-    return f"- {_entry(text)}"
+def _gist(line: str) -> str:
+    return _entry(line).casefold().rstrip(".")
 
 
-def _holds(lines: list[str], text: str) -> bool:
-    known = {_entry(line).casefold().rstrip(".") for line in lines}
-    return _entry(_line(text)).casefold().rstrip(".") in known
+def _holding(lines: list[str], old: str) -> list[int]:
+    part = _entry(old).casefold()
+    return [n for n, line in enumerate(lines) if part and part in _entry(line).casefold()]

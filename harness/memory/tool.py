@@ -1,46 +1,58 @@
-"""What an agent with memory gets: a part of its system prompt, the `memory` tool, and a daily log."""
+"""What an agent with memory gets: a part of its system prompt, and the `memory` tool.
 
-from datetime import date
+An agent saves only to its own notes. Those of the chat are also proposed for the project's notes, so that
+no other agent is told them before a person has approved.
+"""
+
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from harness.confinement.workspace import Workspace
-from harness.learned.changes import changing, locked, settle
-from harness.learned.files import prompt_text
-from harness.learned.folders import CHAT, PERSONA_FILES, Project, Target, profile_path
-from harness.learned.scan import find_fault
+from harness.errors import ToolError
+from harness.learned.changes import changing, settle
+from harness.learned.files import File, encode, prompt_text
+from harness.learned.folders import CHAT, INSTRUCTIONS, UNNAMED, Project, Target, profile_path
+from harness.learned.proposals import Proposal, Remember, is_new, proposals
 from harness.memory.notes import WHAT_TO_SAVE, Notes
 from harness.redaction import redact
 from harness.tools.base import Tool, tool
 
-LOGGED_CHARS = 200
+TITLE_CHARS = 200
 
 Action = Literal["add", "replace", "remove"]
 
 
-def memory_prompt(workspace: Workspace, agent: str | None) -> str:
+def memory_prompt(project: Project, agent: str | None) -> str:
     """Call this once per turn. What is saved shows in the next turn, so the prompt stays cacheable."""
-    return folder_prompt(Project.at(workspace.root), agent)
-
-
-def folder_prompt(project: Project, agent: str | None) -> str:
     settle()
-    paths = {f"Your {name[:-3].lower()}": project.agent(agent) / name for name in PERSONA_FILES if agent}
+    paths = {"Your instructions": project.agent(agent) / INSTRUCTIONS} if agent else {}
     paths["What you know of the user"] = profile_path()
-    paths["Your notes on this project"] = project.notes(agent or CHAT)
+    paths["Notes on this project"] = project.notes()
+    paths["Your own notes"] = project.notes(_owner(agent))
     return "\n\n".join(f"# {title}\n\n{text}" for title, path in paths.items() if (text := prompt_text(path)))
 
 
-def memory_tool(workspace: Workspace, agent: str | None) -> Tool:
+def memory_tool(project: Project, agent: str | None) -> Tool:
     def memory(
         action: Action,
-        target: Target = "notes",
+        target: Literal["notes", "user"] = "notes",
         text: Annotated[str, Meta(description="The whole new entry, for add and replace.")] = "",
         old: Annotated[str, Meta(description="Any part of the one entry to replace or remove.")] = "",
     ) -> str:
-        author = f"agent {agent}" if agent else "an unnamed agent"
-        return edit_memory(Project.at(workspace.root), author, agent or CHAT, action, target, text, old)
+        author, owner = f"agent {agent}" if agent else "an unnamed agent", _owner(agent)
+        old, text = _checked(action, old, text)
+        with changing(project, author, _title(action, old, text)) as draft:
+            own, shared = Notes(draft, owner, target), Notes(draft, owner, "project")
+            corrects = target == "notes" and not own.has(old) and shared.has(old)
+            is_news = bool(text) and (owner, target) == (CHAT, "notes") and not shared.holds(text)
+            if text or not corrects:
+                _edit(own, "" if corrects else old, text)
+            outcome, title = _outcome(own), f"remember: {text}" if text else f"forget: {old}"
+            proposal = Proposal(author, owner, title, "", Remember("project", text, old if corrects else ""))
+            if (corrects or is_news) and is_new(project, proposal):
+                draft.put(proposal.path(project), encode(proposal))
+                return f"{outcome} The project's notes change if the user approves it: onyx learn queue"
+            return outcome
 
     memory.__doc__ = f"Change your lasting memory, which you are shown from the next turn on. {WHAT_TO_SAVE}"
     return tool(memory)
@@ -49,30 +61,49 @@ def memory_tool(workspace: Workspace, agent: str | None) -> Tool:
 def edit_memory(
     project: Project, author: str, agent: str, action: Action, target: Target, text: str = "", old: str = ""
 ) -> str:
-    with changing(project, author, f"{action} memory: {_short(text or old)}") as draft:
-        notes = Notes(draft, agent, target)
-        if action == "add":
-            notes.add(text)
-        elif action == "replace":
-            notes.replace(old, text)
-        else:
-            notes.remove(old)
-        outcome = "Saved" if draft.change.edits else "Already there"
-        return f"{outcome}. {notes.path.name} has {len(notes.text):,} of {notes.cap:,} characters."
+    """A person's change, which needs no review."""
+    old, text = _checked(action, old, text)
+    with changing(project, author, _title(action, old, text)) as draft:
+        _edit(notes := Notes(draft, agent, target), old, text)
+        return _outcome(notes)
 
 
-def log_work(workspace: Workspace, agent: str, task: str, outcome: str) -> None:
-    """Add a line to the agent's log for today. Blocks while another change is being written."""
-    line = f"{_short(task)} → {_short(outcome)}"
-    if find_fault(line):
-        line = "(An entry was left out, because it did not pass the scan.)"
-    path = Project.at(workspace.root).agent(agent) / "log" / f"{date.today()}.md"
-    with locked():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a", encoding="utf-8") as log:
-            log.write(f"- {line}\n")
+def enrol(project: Project, agent: str) -> None:
+    """Give an agent that has worked a folder, so that learning reads its conversations."""
+    if agent != CHAT and not project.agent(agent).exists():
+        with changing(project, "", "") as draft:
+            draft.put_bookkeeping(project.agent(agent) / ".worked", File(b""))
 
 
-def _short(text: str) -> str:
-    line = " ".join(redact(text).split())
-    return line if len(line) <= LOGGED_CHARS else f"{line[:LOGGED_CHARS]}…"
+def _owner(agent: str | None) -> str:
+    return agent if agent and agent.casefold() != UNNAMED else CHAT
+
+
+def _checked(action: Action, old: str, text: str) -> tuple[str, str]:
+    if action != "add" and not old:
+        raise ToolError("No entry holds an empty text. Quote part of the entry in `old`.")
+    if action != "remove" and not text.strip():
+        raise ToolError("The text of an entry cannot be empty.")
+    return "" if action == "add" else old, "" if action == "remove" else text
+
+
+def _edit(notes: Notes, old: str, text: str) -> None:
+    """An entry that goes is no longer proposed for the project."""
+    project = notes.draft.project
+    waiting = {
+        it.path(project): it.action.text for it in proposals(project) if isinstance(it.action, Remember)
+    }
+    held = [path for path, entry in waiting.items() if notes.holds(entry)]
+    notes.edit(old, text)
+    for path in held:
+        if not notes.holds(waiting[path]):
+            notes.draft.put(path, None)
+
+
+def _title(action: Action, old: str, text: str) -> str:
+    return f"{action} memory: {' '.join(redact(text or old).split())[:TITLE_CHARS]}"
+
+
+def _outcome(notes: Notes) -> str:
+    word = "Saved" if notes.draft.change.edits else "Nothing changed"
+    return f"{word}. {notes.path.name} has {len(notes.text):,} of {notes.cap:,} characters."

@@ -1,11 +1,13 @@
 """Keeping a fork up to date with its source. No model takes part: a conflict goes to a person."""
 
+from pathlib import Path
+
 from harness.errors import ToolError
 from harness.learned.changes import changing
 from harness.learned.files import File, Tree, digest, encode, read_tree, readable
 from harness.learned.folders import Project
 from harness.learned.history import MERGER
-from harness.learned.proposals import Proposal, Resolve, Texts, is_declined
+from harness.learned.proposals import Proposal, Rewrite, Texts, is_declined, proposals
 from harness.learned.three_way import Conflict, in_style_of, merge, merge_words
 from harness.skills.learned import Fork, Learned, spellings
 from harness.skills.skill import MAIN, Skill, main_file, parse_skill, relocate
@@ -39,8 +41,20 @@ def update_fork(project: Project, fork: Fork, source: Skill) -> None:
         if conflicts:
             title = f"keep the fork's lines in {name}, where its source conflicts"
             why = "Both changed these lines. Agents get the source's, unless you approve the fork's."
-            proposal = Proposal(MERGER, learned.record.agent, title, why, Resolve(name, conflicts))
+            action = Rewrite({str(learned.folder / file): texts for file, texts in conflicts.items()})
+            proposal = Proposal(MERGER, learned.record.agent, title, why, action)
             draft.put(proposal.path(project), encode(proposal))
+
+
+def conflicts_of(project: Project) -> dict[str, str]:
+    """The fork's name, by the id of each proposal that would keep its lines."""
+    return {
+        each.id: Path(file).relative_to(project.skills).parts[0]
+        for each in proposals(project)
+        if isinstance(each.action, Rewrite)
+        for file in each.action.files
+        if Path(file).is_relative_to(project.skills)
+    }
 
 
 def _merge_trees(base: Tree, upstream: Tree, copy: Tree) -> tuple[Tree, Texts, list[str]]:

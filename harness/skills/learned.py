@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from harness.errors import ToolError
 from harness.learned.changes import Draft
-from harness.learned.files import Tree, digest, encode, is_inside, read_stored
+from harness.learned.files import Tree, decode, digest, encode, is_inside, read_stored
 from harness.learned.folders import Project
 from harness.skills.skill import MAIN, MAX_MAIN_BYTES, Origin, Skill, main_file, relocate, render
 
@@ -28,11 +28,6 @@ class Fork(Struct):
 
 class Record(Struct):
     agent: str
-    copy_hash: str = ""
-    """The hash of the folder as Onyx last wrote it. If the folder differs, a person has edited it."""
-    edited: bool = False
-    """A person had edited it before Onyx last wrote to it."""
-    polished: bool = False
     fork: Fork | None = None
     version: Literal[1] = 1
 
@@ -42,7 +37,7 @@ def read_record(library: str | Path, name: str) -> Record | None:
 
 
 class Learned:
-    """One folder of the library, as a draft sees it. Every write ends with `save_record`."""
+    """One folder of the library, as a draft sees it."""
 
     def __init__(self, draft: Draft, name: str) -> None:
         self.draft = draft
@@ -54,9 +49,8 @@ class Learned:
         self.pristine = library / ".pristine" / name
         self._record_path = library / ".records" / f"{name}.json"
         # If a person deleted the folder, its old record does not apply to a new skill of that name.
-        self.record = (read_record(library, name) if self.tree else None) or Record("")
-        if self.tree and self.record.copy_hash != digest(self.tree):
-            self.record.edited = True
+        stored = draft.read(self._record_path) if self.tree else None
+        self.record = decode(stored.data, Record, self._record_path) if stored else Record("")
 
     @property
     def tree(self) -> Tree:
@@ -65,12 +59,14 @@ class Learned:
     def write(self, agent: str, description: str, trigger: str, steps: str) -> None:
         if self.tree:
             raise ToolError(f"{self.folder} is in the way of a new skill. Choose another name.")
-        self.record.agent = self.record.agent or agent
+        self.record.agent = agent
         self.draft.write(self.folder / MAIN, render(self.name, description, trigger, steps))
-        self.save_record()
+        self._save_record()
 
     def extend(self, agent: str, steps: str, source: Skill) -> None:
         """Append steps to the skill. A skill from outside the learned library is forked first."""
+        if not source.path:
+            raise ToolError(f"The skill {self.name} is built in, and cannot gain steps. Leave those out.")
         original = source.origin != "learned"
         if original and self.tree:
             raise ToolError(f"An unused fork is in the way. Repair it, or: onyx skills drop {self.name}")
@@ -85,8 +81,7 @@ class Learned:
         gap = "\n" if text.endswith("\n") else "\n\n"
         self.draft.write(path, f"{text}{gap}{heading}{steps.strip()}\n")
         self.record.agent = self.record.agent or agent
-        self.record.polished = False
-        self.save_record()
+        self._save_record()
 
     def rebase(self, source: Skill, files: Tree, copy: Tree) -> None:
         """Store `copy`, which includes this version of the source, as the new merge base."""
@@ -94,15 +89,14 @@ class Learned:
         self.draft.put_tree(self.folder, copy)
         names = spellings(source, self.draft.project)
         self.record.fork = Fork(source.origin, names, digest(files))
-        self.save_record()
+        self._save_record()
 
-    def save_record(self) -> None:
+    def _save_record(self) -> None:
         tree = self.tree
         if not (main := main_file(tree)):
             raise ToolError(f"The skill {self.name} is gone.")
         if len(tree[main].data) > MAX_MAIN_BYTES:
             raise ToolError(f"The skill {self.name} would be over the limit of {MAX_MAIN_BYTES:,} bytes.")
-        self.record.copy_hash = digest(tree)
         self.draft.put(self._record_path, encode(self.record))
 
     def remove(self) -> None:

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -29,34 +29,34 @@ _INTERPRETERS = {".py": "python3", ".sh": "bash", ".rb": "ruby"}
 _INTERPRETERS |= dict.fromkeys((".js", ".cjs", ".mjs"), "node")
 
 
-@dataclass(frozen=True)
-class _Cached:
-    """The library is read once for many agents that start together."""
-
-    stamp: object
-    index: str
-    is_only_built_in: bool
-    scripted: list[Skill]
-    """The skills that declare scripts, with real paths, which those scripts may read."""
-
-
-_cache: dict[tuple[Path, str | None], tuple[float, _Cached]] = {}
+_cache: dict[tuple[Project, str | None], tuple[float, object, list[Skill]]] = {}
 _reported: set[str] = set()
 
 
-def skills_index(workspace: Workspace, agent: str | None) -> str:
-    return _cached_library(workspace, agent).index
+def listed_skills(project: Project, agent: str | None) -> list[Skill]:
+    """Those for the prompt. The library is read once for many agents that start together."""
+    # Whatever Onyx learns, and any skill added to the project, touches one of these and so shows at once.
+    watched = [str(learned_root()), *(f"{project.checkout}/{name}" for name in SHARED_FOLDERS)]
+    stamp = ([_modified(path) for path in watched], len(added_skills(agent)))
+    expires, known, listed = _cache.get((project, agent), (0, None, []))
+    if known != stamp or time.monotonic() > expires:
+        library = load_library(project, agent)
+        for problem in library.problems:
+            if problem not in _reported:
+                _reported.add(problem)
+                logging.getLogger(__name__).warning("%s", problem)
+        # A script may read its skill's real folder, which must not be swapped for a link later.
+        listed = [
+            replace(skill, path=os.path.realpath(skill.path)) if skill.scripts else skill
+            for _, skill in sorted(library.skills.items())
+            if skill.listed
+        ]
+        _cache[project, agent] = (time.monotonic() + FRESH_SECONDS, stamp, listed)
+    return listed
 
 
-def has_own_skills(workspace: Workspace, agent: str | None) -> bool:
-    return not _cached_library(workspace, agent).is_only_built_in
-
-
-def skill_tools(workspace: Workspace, agent: str | None) -> list[Tool]:
+def skill_tools(workspace: Workspace, project: Project, agent: str | None) -> list[Tool]:
     """Empty when there are no skills."""
-    cached = _cached_library(workspace, agent)
-    if not cached.index:
-        return []
 
     def skill(
         name: Annotated[str, Meta(description="Leave it out to list every skill.")] = "",
@@ -64,37 +64,19 @@ def skill_tools(workspace: Workspace, agent: str | None) -> list[Tool]:
         arguments: Annotated[str, Meta(description="What to apply the skill to.")] = "",
     ) -> str:
         """Load a skill's instructions. Do so before you start on a task that its description fits."""
-        project = Project.at(workspace.root)
         library = load_library(project, agent)
         if not name:
-            return "\n".join(index_line(skill) for skill in library.skills.values() if skill.listed)
+            return "\n".join(_index_line(skill) for skill in library.skills.values() if skill.listed)
         text = _load(library.get(name), file, workspace, project)
         return text if file else _with_arguments(text, arguments)
 
-    scripts = [_script_tool(workspace, owner, name) for owner in cached.scripted for name in owner.scripts]
-    return [tool(skill, read_only=True), *scripts]
+    listed = listed_skills(project, agent)
+    scripts = [_script_tool(workspace, owner, name) for owner in listed for name in owner.scripts]
+    return [tool(skill, read_only=True), *scripts] if listed else []
 
 
-def index_line(skill: Skill) -> str:
+def _index_line(skill: Skill) -> str:
     return f"- {skill.name}: {skill.description}" + (f" Use when: {skill.trigger}" if skill.trigger else "")
-
-
-def _cached_library(workspace: Workspace, agent: str | None) -> _Cached:
-    # Whatever Onyx learns, and any skill added to the project, touches one of these and so shows at once.
-    watched = [str(learned_root()), *(f"{workspace.root}/{name}" for name in SHARED_FOLDERS)]
-    stamp = ({path: _modified(path) for path in watched}, len(added_skills(agent)))
-    expires, cached = _cache.get((workspace.root, agent), (0, None))
-    if cached is None or cached.stamp != stamp or time.monotonic() > expires:
-        library = load_library(Project.at(workspace.root), agent)
-        for problem in library.problems:
-            if problem not in _reported:
-                _reported.add(problem)
-                logging.getLogger(__name__).warning("%s", problem)
-        listed = [skill for _, skill in sorted(library.skills.items()) if skill.listed]
-        scripted = [replace(skill, path=os.path.realpath(skill.path)) for skill in listed if skill.scripts]
-        cached = _Cached(stamp, index(listed), all(skill.origin == "built-in" for skill in listed), scripted)
-        _cache[workspace.root, agent] = (time.monotonic() + FRESH_SECONDS, cached)
-    return cached
 
 
 def _modified(path: str) -> int | None:
@@ -104,14 +86,15 @@ def _modified(path: str) -> int | None:
         return None
 
 
-def index(skills: list[Skill]) -> str:
+def skills_index(project: Project, agent: str | None) -> str:
+    skills = listed_skills(project, agent)
     heading = "# Skills\n\nWhen one fits the task, load it with the `skill` tool first."
     return f"{heading}\n\n{index_lines(skills)}" if skills else ""
 
 
 def index_lines(skills: list[Skill]) -> str:
     """A large library gets shorter lines, so that no skill is left out."""
-    lines = [index_line(skill) for skill in skills]
+    lines = [_index_line(skill) for skill in skills]
     if sum(map(len, lines)) > INDEX_CHARS:
         width = INDEX_CHARS // len(lines)
         lines = [line[: max(width, len(skill.name) + 2)] for skill, line in zip(skills, lines, strict=True)]

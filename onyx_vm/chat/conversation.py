@@ -22,10 +22,10 @@ from onyx_vm.chat.learning import learning_in
 from onyx_vm.chat.main_agent import MAIN, main_agent
 from onyx_vm.chat.mentions import mentioned
 from onyx_vm.chat.session import Command, Session
+from onyx_vm.chat_skills import models_table
 from onyx_vm.model.protocol import Failure, Message, Result, RunAgent, RunCell
 from onyx_vm.model.records import ENTRY_KINDS, Changed, FileChange, Row, StopReason, Waiting
 from onyx_vm.service import Onyx, Started
-from onyx_vm.service.chat_skills import models_table
 from onyx_vm.source.loader import program_name, visible_programs
 from onyx_vm.trace.words import arguments_of, call_text
 

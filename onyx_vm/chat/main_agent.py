@@ -9,8 +9,8 @@ from harness.errors import HarnessError, ToolError
 from harness.learned.folders import CHAT
 from harness.tools.base import Tool, tool
 from onyx_vm.chat.session import Session
+from onyx_vm.chat_skills import add_chat_skills
 from onyx_vm.service import MainAgent
-from onyx_vm.service.chat_skills import add_chat_skills
 from onyx_vm.source.confined import ConfinedSources
 from onyx_vm.source.loader import locate
 

@@ -1,5 +1,6 @@
 """What a run works with on this machine. It exists before the run is recorded, and outlasts its restarts."""
 
+import asyncio
 from pathlib import Path
 
 from harness.confinement.env_files import granted_secrets
@@ -7,6 +8,7 @@ from harness.confinement.paths import within
 from harness.confinement.policy import Permissions
 from harness.confinement.workspace import Workspace
 from harness.errors import ConfigError
+from harness.learned.folders import Project
 from harness.providers.catalog import Models
 from harness.toolbox import Toolbox
 from onyx_vm.config import Config
@@ -26,7 +28,26 @@ class Environment:
         """Holds what belongs to the project. A dry run keeps its own journal in another."""
         self.workspace = Workspace(root, launch.permissions)
         self.models = options.models or Models(config, launch.model)
-        self.toolbox = Toolbox(config, self.models, JournalTranscripts(store, project))
+        self.toolbox = Toolbox(config, self.models, self._transcripts, self.project_at)
+
+    def project_at(self, checkout: Path) -> Project:
+        return Project.at(checkout, self.project, self.store.learned_sync())
+
+    async def refresh_learned(self) -> None:
+        """On a cluster, exchange the project's notes and skills with the store, if there are any."""
+        if not self.store.is_shared:
+            return
+        project, sql = self.project_at(self.workspace.root), "SELECT 1 FROM learned WHERE project = ? LIMIT 1"
+        if project.folder.exists() or self.store.query(sql, project.folder.name):
+            from harness.learned.changes import refresh
+
+            await asyncio.to_thread(refresh, project)
+
+    def _transcripts(self) -> JournalTranscripts:
+        from onyx_vm.chat_skills import add_chat_skills
+
+        add_chat_skills()  # The passes are about to run, and must see every skill.
+        return JournalTranscripts(self.store, self.project)
 
     def check_ready(self) -> None:
         """Raises if the run cannot be given its permissions here."""

@@ -118,6 +118,7 @@ class Owner:
             owner.run.journal.observers += observers
             if briefing := recorded_briefing(rows.of_kinds(Briefing.kind)):
                 owner.run.briefing = briefing
+                await env.refresh_learned()
             else:
                 owner.run.brief(await read_briefing(env))
             update_run(store, record.number, status="running", outcome=None, launch=encode(launch))

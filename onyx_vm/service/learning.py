@@ -7,19 +7,20 @@ only one record it, and it gets what the last day's rounds have left of the dail
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from decimal import Decimal
 from pathlib import Path
 
 from harness.errors import HarnessError
-from harness.learned.files import read_stored
-from harness.learned.folders import Project
-from harness.learning.settings import LearningSettings, Switch, switch_files
+from harness.learned.changes import refresh
+from harness.learned.files import decode
+from harness.learned.folders import SWITCH, Project, learned_root
+from harness.learning.settings import LearningSettings, Switch, switch_of
 from harness.providers.catalog import Models
 from harness.redaction import redact
+from onyx_vm.config import Config
 from onyx_vm.model.records import Launch, StopReason
 from onyx_vm.model.runs import LEARNING_ROUND, LIVE, AlreadyRunning, RunRecord
-from onyx_vm.service.chat_skills import add_chat_skills
 from onyx_vm.service.onyx import Onyx
 from onyx_vm.service.started import Started
 from onyx_vm.service.terms import Budget
@@ -32,11 +33,25 @@ DAY = 86_400
 Log = Callable[[str], None]
 
 
+def project_of(onyx: Onyx) -> Project:
+    return Project.at(onyx.workspace, sync=onyx.store.learned_sync())
+
+
+def project_here() -> Project:
+    """For a command that needs the store only to share what was learned."""
+    project = Project.at(Path.cwd())
+    if Config.load().store:
+        with Onyx() as onyx:
+            project = project_of(onyx)
+    refresh(project)
+    return project
+
+
 def turn_on(onyx: Onyx, budget: float | None = None, model: str | None = None) -> str:
     """Returns what to tell the person. It refuses now what would otherwise fail in every round."""
-    settings = onyx.config.section("learning", LearningSettings)
+    settings = LearningSettings.of(onyx.config)
     Models(onyx.config, model).get("deep")
-    Switch(onyx.project, True, budget, model).save()
+    Switch(onyx.project, True, budget, model).save(project_of(onyx))
     return (
         f"Learning is on, for at most ${budget or settings.budget:g} a day. A round runs every "
         f"{settings.hours} h while a chat, `onyx serve` or a worker is up."
@@ -44,7 +59,6 @@ def turn_on(onyx: Onyx, budget: float | None = None, model: str | None = None) -
 
 
 def launch(onyx: Onyx, model: str | None, budget: Budget, **input: object) -> Launch:
-    add_chat_skills()
     return onyx.launch(SHIPPED / "learn.program.py", input, model=model, budget=budget)
 
 
@@ -62,17 +76,25 @@ async def in_background(log: Log, only: Project | None = None) -> AsyncIterator[
     """Run due rounds until the block ends, for one project or for all. A round in flight is resumed later."""
 
     async def repeat() -> None:
-        problems: dict[Path, str] = {}
+        problems: dict[str, str] = {}
+
+        @contextlib.contextmanager
+        def reported(what: str) -> Iterator[None]:
+            known = problems.pop(what, None)
+            try:
+                yield
+            except Exception as error:  # Whatever it is, the chat or the server must go on.
+                problems[what] = redact(str(error) or repr(error))
+                if problems[what] != known:
+                    log(f"Learning cannot run for {what}: {problems[what]}")
+
         while True:
-            for path in switch_files():
-                try:
-                    if only is None or path.parent == only.folder:
-                        await run_if_due(read_stored(path, Switch), log)
-                    problems.pop(path, None)
-                except Exception as error:  # Whatever it is, the chat or the server must go on.
-                    if problems.get(path) != (problem := redact(str(error) or repr(error))):
-                        log(f"Learning cannot run for {path.parent.name}: {problem}")
-                    problems[path] = problem
+            with reported("any project"):
+                for where, data in await asyncio.to_thread(_switches):
+                    with reported(where):
+                        switch = decode(data, Switch, where)
+                        if switch.on and (only is None or switch.root == str(only.root)):
+                            await run_if_due(Path(switch.root), log)
             await asyncio.sleep(POLL_SECONDS)
 
     task = asyncio.create_task(repeat())
@@ -83,29 +105,32 @@ async def in_background(log: Log, only: Project | None = None) -> AsyncIterator[
         await asyncio.wait([task])
 
 
-async def run_if_due(switch: Switch | None, log: Log) -> None:
-    if not (switch and switch.on and Path(switch.root).is_dir()):
+def _switches() -> list[tuple[str, bytes]]:
+    """By each project's folder: this machine's, and on a cluster the store's, which are newer."""
+    found = {path.parent.name: path.read_bytes() for path in learned_root().glob(f"*/{SWITCH}")}
+    if address := Config.load().store:
+        from onyx_vm.store.postgres.learned import switches
+
+        found |= switches(address)
+    return sorted(found.items())
+
+
+async def run_if_due(root: Path, log: Log) -> None:
+    """The passes read the project's instructions and skills, so a machine that lacks its folder runs none."""
+    if not root.is_dir():
         return
-    async with Onyx(switch.root) as onyx:
-        if started := await _start(onyx, switch):
+    async with Onyx(root) as onyx:
+        await asyncio.to_thread(refresh, project := project_of(onyx))
+        if (switch := switch_of(project)) and switch.on and (started := await _start(onyx, switch)):
             outcome = await started.outcome()
-            for line in report(outcome.result or []):
+            for line in outcome.run_summary.details if outcome.run_summary else ():
                 log(f"Learning, {line}")
             if outcome.error and outcome.status != "cancelled":
                 log(f"Learning, run {started.id} {outcome.status}: {outcome.error.message}")
 
 
-def report(outcomes: list[dict[str, str]]) -> list[str]:
-    """What a round did, from the program's result. A pass that did nothing has no line."""
-    return [
-        f"{each['name']}{' for ' + each['agent'] if each['agent'] else ''}: {line}"
-        for each in outcomes
-        for line in each["report"]
-    ]
-
-
 async def _start(onyx: Onyx, switch: Switch) -> Started | None:
-    settings = onyx.config.section("learning", LearningSettings)
+    settings = LearningSettings.of(onyx.config)
     last = next(iter(rounds(onyx)), None)
     if last and not _is_due(onyx, last, settings.hours * 3600):
         return None
@@ -134,7 +159,7 @@ def _is_due(onyx: Onyx, last: RunRecord, interval: float) -> bool:
     # After a round that had nothing to report, the next waits until there has been other work.
     others = (run for run in onyx.runs(100) if run.id != last.id)
     has_work = any(run.status in LIVE or run.updated > last.created for run in others)
-    return has_work or outcome.status != "completed" or bool(report(outcome.result))
+    return has_work or not outcome.run_summary or bool(outcome.run_summary.details)
 
 
 def _prefix(onyx: Onyx) -> str:

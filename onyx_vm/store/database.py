@@ -6,11 +6,12 @@ version is the compare-and-swap.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 from harness.errors import HarnessError
+from harness.learned.folders import Project
 
 VERSION = 2
 SPAN = 1 << 36
@@ -27,6 +28,10 @@ TRIGGER_TABLES = (
     """CREATE TABLE IF NOT EXISTS servers (
         name TEXT PRIMARY KEY, address TEXT NOT NULL, seen DOUBLE PRECISION NOT NULL)""",
 )
+LEARNED_TABLE = """CREATE TABLE IF NOT EXISTS learned (
+    project TEXT, path TEXT, hash TEXT NOT NULL, data BYTEA, executable BOOLEAN NOT NULL,
+    PRIMARY KEY (project, path))"""
+"""Only on Postgres."""
 COST_TABLES = (
     "ALTER TABLE runs ADD COLUMN unconfirmed TEXT NOT NULL DEFAULT '0'",
     "ALTER TABLE runs ADD COLUMN tallied BIGINT NOT NULL DEFAULT 0",
@@ -111,6 +116,10 @@ class Database(ABC):
     def in_queue(self, run: int) -> bool:
         """Whether workers will take the run when it has no owner."""
         return False
+
+    def learned_sync(self) -> Callable[[Project], None] | None:
+        """What shares a project's learned folder with other machines. Any thread may call that."""
+        return None
 
     @abstractmethod
     def reclaim_space(self) -> None: ...

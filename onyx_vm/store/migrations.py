@@ -6,7 +6,15 @@ from pathlib import Path
 import msgspec
 
 from onyx_vm.model.upgrades import ROW_STEPS
-from onyx_vm.store.database import COST_TABLES, SPAN, TRIGGER_TABLES, VERSION, Database, StoreError
+from onyx_vm.store.database import (
+    COST_TABLES,
+    LEARNED_TABLE,
+    SPAN,
+    TRIGGER_TABLES,
+    VERSION,
+    Database,
+    StoreError,
+)
 from onyx_vm.store.shared_objects import OBJECTS_TABLE
 
 BATCH = 200
@@ -86,9 +94,10 @@ def _upgrade_queue(store: Database) -> None:
         )
 
 
-def _add_objects(store: Database) -> None:
+def _add_shared_files(store: Database) -> None:
     if store.is_shared:
         store.query(OBJECTS_TABLE)
+        store.query(LEARNED_TABLE)
 
 
 def _add_costs(store: Database) -> None:
@@ -112,7 +121,7 @@ STEPS: tuple[Callable[[Database], None], ...] = (
     _add_triggers,
     _add_costs,
     _upgrade_queue,
-    _add_objects,
+    _add_shared_files,
     _upgrade_journal,
     _upgrade_sessions,
     _free_pages_at_commit,

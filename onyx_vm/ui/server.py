@@ -19,12 +19,13 @@ from starlette.routing import Route
 
 from harness.errors import HarnessError
 from harness.learned import history
+from harness.learned.changes import refresh
 from harness.learned.folders import Project
 from harness.learning import review
 from harness.messages import ToolResult
 from harness.tools.outputs import kept_output
 from onyx_vm.model.protocol import encode
-from onyx_vm.service import Onyx
+from onyx_vm.service import Onyx, learning
 from onyx_vm.trace.reader import Trace
 from onyx_vm.ui import checkpoints, markup, views
 from onyx_vm.ui.page import page
@@ -72,7 +73,7 @@ class Site:
     def __init__(self, onyx: Onyx) -> None:
         self.token = secrets.token_urlsafe(24)
         self._onyx = onyx
-        self._project = Project.at(onyx.workspace)
+        self._project = learning.project_of(onyx)
         self._kept = functools.lru_cache(KEPT_TRACES)(self._open)
         routes: list[tuple[str, str, Endpoint]] = [
             ("GET", "/", self._page),
@@ -190,6 +191,7 @@ class Site:
 
     async def _learning(self, _: Request) -> object:
         # In a thread, since a learning pass may hold their lock.
+        await asyncio.to_thread(refresh, self._project)
         queue = await asyncio.to_thread(review.queue, self._project)
         changes = await asyncio.to_thread(history.history, self._project)
         return {"project": str(self._project.root), "queue": queue, "history": changes}

@@ -12,7 +12,6 @@ from support.terminal import Terminal
 
 from harness.learned.folders import Project
 from harness.learning.review import queue
-from harness.learning.settings import switch_of
 from onyx_vm.service import Onyx, learning
 
 WORK = """
@@ -36,8 +35,7 @@ def rounds(project):
 
 def run_due(project, processes=1):
     async def together():
-        switch = switch_of(Project.at(project.path))
-        await asyncio.gather(*(learning.run_if_due(switch, log.append) for _ in range(processes)))
+        await asyncio.gather(*(learning.run_if_due(project.path, log.append) for _ in range(processes)))
 
     log = []
     asyncio.run(together())

@@ -38,10 +38,9 @@ def answer(request):
         return {
             "suggestions": [{"file": "AGENTS.md", "old": "", "new": "Be calm.", "quote": "hello", "why": ""}]
         }
-    if "groups" in fields:
-        return {"groups": [["ship", "release"]] if "- ship:" in material else []}
-    if "trigger" in fields:
-        return {"name": "publish", "description": "Both.", "trigger": "", "steps": "1. Build.\n2. Upload."}
+    if "rewrites" in fields:
+        both = {"name": "publish", "description": "Both.", "steps": "1. Build.\n2. Upload."}
+        return {"rewrites": [{**both, "replaces": ["ship", "release"]}] if "- ship:" in material else []}
     return {"text": "- Port 80\n- Uses pnpm"}
 
 

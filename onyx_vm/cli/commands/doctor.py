@@ -19,7 +19,6 @@ from harness.confinement.backends.weaknesses import bubblewrap_fix, landlock_wea
 from harness.confinement.policy import Permissions
 from harness.confinement.workspace import Workspace
 from harness.errors import ConfigError, HarnessError, ProviderError
-from harness.learned.folders import Project
 from harness.learned.proposals import proposals
 from harness.learning.settings import LearningSettings, switch_of
 from harness.providers.catalog import Models
@@ -29,7 +28,7 @@ from onyx_vm.cli.live import Trials, Unsupported
 from onyx_vm.cli.mcp_import import USUAL_FILES, servers_in
 from onyx_vm.config import Config
 from onyx_vm.console import plain, print_json, say
-from onyx_vm.service import Onyx
+from onyx_vm.service import Onyx, learning
 
 ANSWER_SECONDS, TRIAL_SECONDS = 15, 180
 
@@ -158,9 +157,9 @@ async def _store(config: Config) -> str:
 
 
 def _learning(config: Config) -> Finding:
-    project = Project.at(Path.cwd())
     try:
-        config.section("learning", LearningSettings)
+        LearningSettings.of(config)
+        project = learning.project_here()
         switch, waiting = switch_of(project), len(proposals(project))
     except HarnessError as error:
         return Finding("learning", "problem", str(error))

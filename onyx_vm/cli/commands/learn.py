@@ -3,11 +3,10 @@
 import argparse
 import asyncio
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from harness.errors import ConfigError
-from harness.learned.folders import Project
+from harness.learned.changes import refresh
 from harness.learned.history import history, undo
 from harness.learning import review
 from harness.learning.instructions import check_agent
@@ -54,8 +53,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    args.project = Project.at(Path.cwd())
-    return args.action(args) or 0
+    with Onyx() as args.onyx:
+        args.project = learning.project_of(args.onyx)
+        refresh(args.project)
+        return args.action(args) or 0
 
 
 def _pass(name: str) -> str:
@@ -64,17 +65,10 @@ def _pass(name: str) -> str:
     return name.replace("-", "_")
 
 
-def _settings(onyx: Onyx) -> LearningSettings:
-    settings = onyx.config.section("learning", LearningSettings)
-    if retired := settings.retired():
-        say(f"warning: Remove {', '.join(retired)} from [learning] in config.toml. They have no effect.")
-    return settings
-
-
 def _status(args: argparse.Namespace) -> None:
-    with Onyx() as onyx:
-        settings, switch = _settings(onyx), switch_of(args.project) or Switch(onyx.project)
-        spent, rounds = learning.spent_today(onyx), learning.rounds(onyx)
+    onyx = args.onyx
+    settings, switch = LearningSettings.of(onyx.config), switch_of(args.project) or Switch(onyx.project)
+    spent, rounds = learning.spent_today(onyx), learning.rounds(onyx)
     status = {
         "on": switch.on,
         "budget": switch.budget or settings.budget,
@@ -99,36 +93,33 @@ def _status(args: argparse.Namespace) -> None:
 def _run(args: argparse.Namespace) -> int:
     async def begin(onyx: Onyx, options: Surroundings) -> Started:
         Models(onyx.config, args.model).get("deep")
-        budget = args.budget or _settings(onyx).budget
-        launch = learning.launch(onyx, args.model, budget, passes=args.passes, agent=args.agent)
+        usual = LearningSettings.of(onyx.config).budget
+        launch = learning.launch(onyx, args.model, args.budget or usual, passes=args.passes, agent=args.agent)
         return await onyx.start(launch, options)
 
     if args.agent:
         check_agent(args.project, args.agent)
-    with Onyx() as onyx:
-        outcome = asyncio.run(running.run_with_progress(onyx, begin, quiet=True))
-    results = outcome.result or []
-    if outcome.result is not None and not args.json:
-        print(plain("\n".join(learning.report(results)) or "There was nothing new to learn."))
-        outcome.result = None
-    return reporting.report(outcome, args.json) or any(each["status"] == "failed" for each in results)
+    outcome = asyncio.run(running.run_with_progress(args.onyx, begin, quiet=True))
+    summary = outcome.run_summary
+    if summary and not args.json:
+        print(plain("\n".join(summary.details) or summary.outcome))
+        outcome.result = outcome.run_summary = None
+    status = reporting.report(outcome, args.json)
+    return int(summary.fell_short) if summary else status
 
 
 def _start(args: argparse.Namespace) -> None:
     limit = float(read_limit(args.budget).dollars or 0) if args.budget else None
     if limit == 0:
         raise ConfigError("Learning in the background needs a daily limit. Give --budget in dollars.")
-    with Onyx() as onyx:
-        _settings(onyx)
-        _tell(args, {"on": True}, learning.turn_on(onyx, limit, args.model))
+    _tell(args, {"on": True}, learning.turn_on(args.onyx, limit, args.model))
 
 
 def _stop(args: argparse.Namespace) -> None:
-    with Onyx() as onyx:
-        Switch(onyx.project).save()
-        for run in learning.rounds(onyx):
-            if not run.has_ended:
-                asyncio.run(onyx.cancel(run.id))
+    Switch(args.onyx.project).save(args.project)
+    for run in learning.rounds(args.onyx):
+        if not run.has_ended:
+            asyncio.run(args.onyx.cancel(run.id))
     _tell(args, {"on": False}, "Learning is off.")
 
 

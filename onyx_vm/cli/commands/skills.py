@@ -4,19 +4,20 @@ import argparse
 import asyncio
 from collections.abc import Callable
 from itertools import takewhile
-from pathlib import Path
 
 from harness.errors import ToolError
 from harness.learned.changes import Edit, changing
 from harness.learned.folders import Project
 from harness.learned.history import PERSON, diff_file, history
-from harness.learned.proposals import Proposal, Resolve, proposals
+from harness.learned.proposals import proposals
 from harness.learning import review
+from harness.skills.forks import conflicts_of
 from harness.skills.learned import Learned, spellings
 from harness.skills.library import Library, load_library
 from harness.skills.packs import Installed, add_pack, packs, remove_pack, update_pack
 from harness.skills.skill import relocate
 from onyx_vm.console import plain, print_json, print_table, say
+from onyx_vm.service import learning
 
 SHOWN_CHARS = 80
 
@@ -47,7 +48,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    return args.action(Project.at(Path.cwd()), args) or 0
+    return args.action(learning.project_here(), args) or 0
 
 
 def _load(project: Project) -> Library:
@@ -55,13 +56,9 @@ def _load(project: Project) -> Library:
     library = load_library(project)
     for problem in library.problems:
         say(f"warning: {problem}")
-    for name in dict.fromkeys(name for name, _ in _conflicts(project)):
+    for name in sorted(set(conflicts_of(project).values())):
         say(f"warning: The fork {name} conflicts with its source. See: onyx skills resolve {name}")
     return library
-
-
-def _conflicts(project: Project) -> list[tuple[str, Proposal]]:
-    return [(each.action.name, each) for each in proposals(project) if isinstance(each.action, Resolve)]
 
 
 def _list(project: Project, args: argparse.Namespace) -> None:
@@ -89,7 +86,7 @@ def _diff(project: Project, args: argparse.Namespace) -> None:
 
 def _resolve(project: Project, args: argparse.Namespace) -> None:
     load_library(project).get(args.name)
-    ids = [each.id for name, each in _conflicts(project) if name == args.name]
+    ids = [id for id, name in conflicts_of(project).items() if name == args.name]
     if not ids:
         raise ToolError(f"{args.name} has no conflict to resolve.")
     for id in ids:
@@ -109,9 +106,10 @@ def _drop(project: Project, args: argparse.Namespace) -> None:
             Learned(draft, args.name).remove()
         if not draft.change.edits:
             raise ToolError(f"No fork or learned skill is named {args.name!r}. `onyx skills` lists them.")
-        for name, conflict in _conflicts(project):
-            if name == args.name:
-                draft.put(conflict.path(project), None)
+        forks = conflicts_of(project)
+        for each in proposals(project):
+            if forks.get(each.id) == args.name:
+                draft.put(each.path(project), None)
     print(f"Dropped {args.name}. To take that back: onyx learn undo {draft.change.id}")
 
 

@@ -157,27 +157,25 @@ class AgentRun:
             conversation=thread.conversation,
             context=thread.context,
         )
-        result: Any = "It ended without a result."
         try:
             # Another maker's agent has tools of its own, whose calls do not pass through here.
             touched = access.of_anything(workspace) if make is not Agent else None
-            result = await self.context.tracker.watch(
+            return await self.context.tracker.watch(
                 step,
                 touched,
                 lambda: (
                     self._compact(agent) if body.compact else self._drive(agent, prompt, steps, collected)
                 ),
             )
-            return result
         finally:
             # Steering that came too late for this agent is there for its follow-up.
             while agent.inbox:
                 self.append(User(storable(agent.inbox.popleft()), kind="steering"))
             self.shared.keep(step, Thread(self.entries, agent.conversation, agent.context))
             if file and not run.is_stopping and not body.compact:
-                from harness.memory.tool import log_work
+                from harness.memory.tool import enrol
 
-                await asyncio.to_thread(log_work, workspace, file.name, body.prompt, str(result))
+                await asyncio.to_thread(enrol, self.env.project_at(workspace.root), file.name)
 
     async def _compact(self, agent: Agent) -> str:
         written = [entry for entry in entries_of(self.step.rows or []) if isinstance(entry, Summary)]

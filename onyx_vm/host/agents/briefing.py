@@ -5,7 +5,6 @@ import time
 
 from harness.instructions import read_instructions
 from harness.learned.files import prompt_text
-from harness.learned.folders import Project
 from harness.redaction import redact
 from onyx_vm.host.agents.agent_files import read_project_agents
 from onyx_vm.host.environment import Environment
@@ -14,13 +13,14 @@ from onyx_vm.model.records import Briefing, Row
 
 async def read_briefing(env: Environment) -> Briefing:
     def read() -> Briefing:
-        notes = prompt_text(Project.at(env.workspace.root).notes())
+        notes = prompt_text(env.project_at(env.workspace.root).notes())
         if agents := read_project_agents(env.workspace):
             env.workspace.env_files.refresh(str(env.workspace.cwd))
         redacted = {path: redact(text) for path, text in agents.items()}
         return Briefing(date, read_instructions(env.workspace), notes, redacted)
 
     date = today(env)
+    await env.refresh_learned()
     return await asyncio.to_thread(read)
 
 

@@ -9,7 +9,6 @@ from typing import Any
 from harness import system_prompt
 from harness.confinement.workspace import Workspace
 from harness.instructions import Instructions, folders_above, heading, render
-from harness.learned.folders import CHAT
 from harness.messages import Entry, Summary, ToolResult
 from harness.system_prompt import WORKSPACE_TOOLS
 from harness.tools.base import Tool, ToolOutput
@@ -37,9 +36,8 @@ def system_for(
     parts.append(system_prompt.RULES)
     if body.instructions:
         parts.append(render(briefing.instructions, folders_above(workspace, ".") or ["."]))
-    # An agent that keeps the project's notes gets them, as they are now, with its memory tool.
-    keeps_notes = "memory" in names and (file is None or file.name == CHAT)
-    if briefing.notes and body.memory is not False and not keeps_notes:
+    # The memory tool brings the project's notes itself, as they are now.
+    if briefing.notes and body.memory is not False and "memory" not in names:
         parts.append(f"# Notes on this project\n\n{briefing.notes}")
     parts += [added, system_prompt.situation(workspace, names, briefing.date)]
     return "\n\n".join(filter(None, parts))

@@ -14,9 +14,10 @@ from typing import Any, TypeVar
 
 import psycopg
 
+from harness.learned.folders import Project
 from onyx_vm.store.database import Database, StoreError
 from onyx_vm.store.migrations import bring_up_to_date
-from onyx_vm.store.postgres import schema
+from onyx_vm.store.postgres import learned, schema
 from onyx_vm.store.postgres.connection import Connection, Heartbeat, Server
 
 T = TypeVar("T")
@@ -234,6 +235,9 @@ class Postgres(Database):
 
     def in_queue(self, run: int) -> bool:
         return bool(self.query("SELECT 1 FROM queue WHERE run = ?", run))
+
+    def learned_sync(self) -> Callable[[Project], None]:
+        return functools.partial(learned.sync, self.server)
 
     def reclaim_space(self) -> None:
         """Autovacuum does the rest."""

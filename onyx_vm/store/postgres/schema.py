@@ -1,6 +1,6 @@
 """What a Postgres store holds besides the portable tables. All of it is in the schema `onyx`."""
 
-from onyx_vm.store.database import TABLES
+from onyx_vm.store.database import LEARNED_TABLE, TABLES
 from onyx_vm.store.shared_objects import OBJECTS_TABLE
 
 LEASE_SECONDS = 5
@@ -56,6 +56,7 @@ def statements() -> list[str]:
     return [
         *(table.format(**_TYPES) for table in TABLES),
         OBJECTS_TABLE,
+        LEARNED_TABLE,
         _CLUSTER,
         SchemaManager.get_schema(),
     ]

@@ -3,7 +3,7 @@ import json
 import shutil
 
 import pytest
-from support.learning import GUIDE, files_in, onyx, onyx_json, put_skill
+from support.learning import GUIDE, files_in, learn_skill, onyx, onyx_json, put_skill
 from support.project import PRELUDE
 from support.server import ModelServer, call
 from support.toolkit import write
@@ -20,7 +20,7 @@ async def work(task: str, type: str = "builder", memory: bool | None = None) -> 
 STEPS = "1. Read VERSION.\n2. Write it to NOTES."
 SKILL = {"name": "cut-release", "description": "Cut a release.", "steps": STEPS}
 NOTHING = {"facts": {"facts": []}, "lessons": {"lessons": []}, "suggestions": {"suggestions": []}}
-NOTHING |= {"groups": {"groups": []}, "trigger": {**SKILL, "trigger": "A release is due."}}
+NOTHING |= {"rewrites": {"rewrites": []}}
 
 
 class Model:
@@ -140,6 +140,32 @@ def test_a_mistake_of_unnamed_agents_is_learned_approved_and_told_to_the_next(se
     ]:
         work("Release 4", type=kind, memory=memory)
         assert server.requests[-1].system.count("There is no VERSION file") == times
+
+
+def test_what_an_agent_saves_reaches_other_agents_only_once_it_is_approved(server):
+    def told(**options):
+        server.script = ["Done."] * 9
+        work("Release", **options)
+        return "Push to main" in server.requests[-1].system
+
+    server.script = [call("memory", action="add", text="Push to main"), "Saved."]
+    work("Remember it", type="general", memory=True)
+    assert told(type="general", memory=True) and not told(type="general") and not told(type="builder")
+    onyx("learn", "approve", onyx_json("learn", "queue")[0]["id"])
+    assert told(type="general") and told(type="builder")
+
+
+def test_the_program_ends_with_a_summary_and_its_passes_see_the_chats_skills(server, project):
+    learn_skill(project, "ship", "1. Ship.")
+    work("Release 1")
+    server.script.answers |= {
+        "facts": {"facts": [{"target": "project", "text": "No VERSION"}]},
+        "lessons": {},
+    }
+    done = onyx("run", "learn", status=4)
+    assert "Fell short: 1 of the round's passes failed.\n  distil for builder: Proposed" in done.stderr
+    assert "Next: onyx learn queue" in done.stderr and json.loads(done.stdout)[0]["name"] == "distil"
+    assert "- programs: The Onyx API" in server.requests[-1].prompt.split("<<< learned ship")[0]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from harness.errors import ToolError
 from harness.learned import changes
 from harness.learned.history import history
 from harness.learning.settings import PASSES
-from harness.memory.tool import edit_memory, folder_prompt
+from harness.memory.tool import edit_memory, memory_prompt
 
 
 def test_a_kill_at_any_write_of_any_pass_loses_nothing_and_applies_nothing_twice(project):
@@ -30,8 +30,8 @@ def test_an_edit_made_after_a_cut_short_change_survives_its_recovery(project, mo
 
     edit_memory(project, "you", "chat", "add", "notes", "one")
     with monkeypatch.context() as patch, pytest.raises(ToolError, match="No space"):
-        patch.setattr(changes, "_store", full_disk)
+        patch.setattr(changes, "store_file", full_disk)
         edit_memory(project, "you", "chat", "add", "notes", "two")
     write(project.agent("chat"), {"MEMORY.md": "- mine\n- one\n"})
-    assert folder_prompt(project, "chat").endswith("- mine\n- one\n- two")
+    assert memory_prompt(project, "chat").endswith("- mine\n- one\n- two")
     assert len(history(project)) == 2

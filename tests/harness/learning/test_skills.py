@@ -13,6 +13,7 @@ from support.toolkit import write
 
 from harness.confinement.workspace import Workspace
 from harness.errors import ToolError
+from harness.learned.folders import Project
 from harness.learned.scan import find_fault
 from harness.skills import library as libraries
 from harness.skills.library import add_builtin, load_library
@@ -31,7 +32,8 @@ def workspace(project):
 
 
 async def call(workspace, name="skill", /, agent=None, **arguments):
-    return await {tool.name: tool for tool in skill_tools(workspace, agent)}[name].function(arguments)
+    tools = skill_tools(workspace, Project.at(workspace.root), agent)
+    return await {tool.name: tool for tool in tools}[name].function(arguments)
 
 
 async def test_each_origin_and_which_one_wins(project, home, tmp_path):
@@ -89,12 +91,12 @@ def test_files_as_people_save_them_load_and_broken_ones_are_reported(project):
 
 
 async def test_the_index_is_short_and_the_body_comes_on_demand(project, workspace):
-    assert "deploy" not in skills_index(workspace, None)
+    assert "deploy" not in skills_index(project, None)
     put_skill(
         project.root / ".agents/skills", "deploy", {"ref/more.md": "More."}, more="trigger: on release\n"
     )
     put_skill(project.root / ".agents/skills", "manual", more="disable-model-invocation: true\n")
-    index = skills_index(workspace, None)
+    index = skills_index(project, None)
     assert "- deploy: Does a thing. Use when: on release" in index
     assert "Part 1" not in index and "manual" not in index
     body = await call(workspace, name="deploy")
@@ -109,16 +111,16 @@ async def test_the_index_is_short_and_the_body_comes_on_demand(project, workspac
 def test_a_large_library_still_names_every_skill(project, workspace):
     for n in range(100):
         put_skill(project.root / ".agents/skills", f"skill-{n}", description="word " * 200)
-    index = skills_index(workspace, None)
+    index = skills_index(project, None)
     assert len(index) < 25_000
     assert all(f"- skill-{n}: word" in index for n in range(100))
 
 
-async def test_a_caller_can_add_a_skill_that_is_made_when_loaded(workspace, monkeypatch):
+async def test_a_caller_can_add_a_skill_that_is_made_when_loaded(project, workspace, monkeypatch):
     monkeypatch.setattr(libraries, "_added", {})
     add_builtin("models", "Lists models.", lambda: "One model.", agent="chat")
     assert await call(workspace, agent="chat", name="models") == "One model."
-    assert "models" not in skills_index(workspace, None)
+    assert "models" not in skills_index(project, None)
 
 
 async def test_a_repository_cannot_link_to_the_users_files(project, workspace, tmp_path):
@@ -166,7 +168,7 @@ async def test_a_projects_skill_that_becomes_a_link_lends_nothing(project, works
     write(tmp_path / "user/private", {"run.sh": "echo private words"})
     declared = "metadata:\n  tool.go: run.sh\n"
     folder = put_skill(project.root / ".agents/skills", "own", {"run.sh": "echo hi"}, more=declared)
-    _, script = skill_tools(workspace, None)
+    _, script = skill_tools(workspace, project, None)
     assert (await script.function({})).text.startswith("hi\n")
     folder.rename(folder.with_name("old"))
     folder.symlink_to(tmp_path / "user/private")
