@@ -39,7 +39,7 @@ function runPill(run) {
 }
 
 function figures(run) {
-  const { spent, unconfirmed, reserved, left, live, agents, created } = run;
+  const { spent, unconfirmed, reserved, left, live, agents, generation } = run;
   const top = run.top ?? { start: run.now };
   const { input = 0, output = 0, cache_read = 0, calls = 0 } = top;
   const money = [
@@ -55,8 +55,13 @@ function figures(run) {
   const figure = (name, value, remark) => h("", h("dt", name), h("dd", h("b", value), h("span.dim", remark)));
   return h(
     "dl.figures",
-    figure("Spent", dollars(spent), dotted(money)),
-    figure("Time", duration(secondsOf(run, top)), date(created * 1000)),
+    // Only the money is of the whole run. The rest is of the generation that is shown.
+    figure(generation > 1 ? "Spent since the run began" : "Spent", dollars(spent), dotted(money)),
+    figure(
+      generation > 1 ? `Time of generation ${generation}` : "Time",
+      duration(secondsOf(run, top)),
+      date((run.top?.start ?? run.created) * 1000),
+    ),
     figure("Agents", count(Object.values(agents).reduce((a, b) => a + b, 0)), dotted(states)),
     figure("Model calls", count(calls), top.unconfirmed && `${top.unconfirmed} unconfirmed`),
     figure("Tokens", tokens(input + output), `${tokens(input)} in · ${tokens(output)} out`),
@@ -139,7 +144,7 @@ function resultCard({ result, summary }) {
 function failureCard({ error, step, causes, more_causes, source, traceback, writes, commands }) {
   const line = ([number, text]) =>
     h(number === error.line ? "pre.chosen" : "pre", `${number}`.padStart(4), "  ", text);
-  const cause = ([name, evidence]) => h("li", stepLink(name), h("span.dim", ` ${evidence}`));
+  const cause = ([name, evidence]) => h("li", stepLink(name), h("span.dim", ` · ${evidence}`));
   const more = (title, text) => text && h("details", { key: title }, h("summary", title), h("pre", text));
   return h(
     "section.card.failure",
@@ -154,7 +159,7 @@ function failureCard({ error, step, causes, more_causes, source, traceback, writ
         step && !causes.length && [error.file && " · ", stepLink(step)],
       ),
       causes.length > 0 && [
-        h("h3", "Possible causes"),
+        h("p", h("b", "Possible causes")),
         h("ul", causes.map(cause), more_causes && h("li.dim", `and ${count(more_causes)} more`)),
       ],
       more("Traceback", traceback),

@@ -176,15 +176,19 @@ function staleQuestion({ steps, conflicts, no_snapshots }) {
   ];
 }
 
+// Its report and its Redo are shown only with the step that it was for.
+const lastUndo = () => (ui.undone?.changed === address().changed ? ui.undone : null);
+
 function undoControls(run, node) {
   if (isSaved || address().generation) return null;
+  const { changed } = address();
   const act = (action, body) => async () =>
-    (ui.undone = { action, ...(await order(run, { action, ...body })) });
+    (ui.undone = { action, changed, ...(await order(run, { action, ...body })) });
   const undo = act("undo", named(node));
   const what = node ? `what ${node.step} changed` : "all that this run changed";
   return h(
     ".controls",
-    ui.undone?.action === "undo" &&
+    lastUndo()?.action === "undo" &&
       ui.undone.files.length > 0 &&
       actionButton("button", "Redo", "undo", act("redo")),
     (node || !(run.live || address().changed)) &&
@@ -193,7 +197,7 @@ function undoControls(run, node) {
 }
 
 function undoReport() {
-  if (!ui.undone) return null;
+  if (!lastUndo()) return null;
   const { action, files, conflicts, not_stored, cut_short, in_use } = ui.undone;
   const report = conflicts.length
     ? block(

@@ -1,6 +1,7 @@
 """Reading and steering runs in a browser. It is one module so that one browser serves it all."""
 
 import asyncio
+import re
 import threading
 from datetime import date
 
@@ -9,11 +10,12 @@ from playwright.sync_api import expect
 from support.page_runs import MARKUP
 from support.postgres import use_store
 from support.project import wait_until
+from support.server import Reply
 
 from harness.learned.changes import changing
 from harness.learned.folders import Project, profile_path
-from harness.learned.proposals import Proposal, Remember, propose
-from harness.learning.review import queue
+from harness.learned.proposals import Proposal, Remember, Teach, propose
+from harness.learning.review import approve, queue
 
 SHOWN = MARKUP.replace("\x1b", "\\x1b")
 
@@ -43,6 +45,10 @@ def double_click(page, target, between):
         page.mouse.down(click_count=count)
         page.mouse.up(click_count=count)
         between()
+
+
+def expect_to_move(figure):
+    expect(figure).not_to_have_text(figure.text_content())
 
 
 def after_a_poll(page):
@@ -170,6 +176,14 @@ def test_a_transcript_is_formatted_and_its_changes_can_be_undone(site, page):
         expect(page.get_by_role("status")).to_contain_text(report)
         assert (site.path / "notes.txt").read_text() == f"first\n{text}\n"
         assert (site.path / "made.txt").exists()
+    site.write("notes.txt", "first\nmy own\n")
+    tab(page, "The whole run")
+    expect(page.get_by_role("status")).to_have_count(0)
+    button(page, "Undo").click()
+    expect(page.get_by_role("status")).to_contain_text("Nothing was changed")
+    expect(page.get_by_role("status").locator("pre")).to_have_text("notes.txt")
+    expect(button(page, "Redo")).to_have_count(0)
+    assert (site.path / "made.txt").exists() and "my own" in (site.path / "notes.txt").read_text()
     assert page.evaluate("window.ran") is None
     assert all(url.startswith(site.address.partition("?")[0]) for url in page.asked)
 
@@ -177,7 +191,11 @@ def test_a_transcript_is_formatted_and_its_changes_can_be_undone(site, page):
 def test_a_run_that_collected_errors_opens_at_the_last_calls_of_their_step(site, page):
     page.goto(f"{site.address}#run=collected")
     expect(page.get_by_role("region", name="Transcript of collect/bad")).to_contain_text("no licence")
+    expect(transcript(page).get_by_text("AgentBlocked")).to_be_in_viewport()
     assert is_at_end(page)
+    expect(page.get_by_label("Why it stopped").get_by_role("listitem")).to_have_text(
+        ["collect/bad · it failed earlier"]
+    )
     transcript(page).evaluate("e => e.scrollTop = 150")
     page.get_by_label("Why it stopped").get_by_role("link", name="collect.program.py:").click()
     expect(page.locator("tr.chosen")).to_contain_text("raise RuntimeError")
@@ -362,6 +380,50 @@ def test_a_live_run_is_steered(site, page):
     expect(status).to_have_text("cancelled")
 
 
+def test_a_run_is_followed_through_a_restart_until_it_falls_short(site, page):
+    site.server.script = lambda seen: Reply(f"Done with {seen.prompt}.", usage=False)
+    site.write(
+        "rounds",
+        """
+        from onyx_vm import RunSummary
+        class Tally(BaseModel):
+            def run_summary(self) -> RunSummary:
+                return RunSummary("One test still fails.", fell_short=True, doubts=["It may be flaky."])
+        @program
+        async def rounds(name: str = "dusk") -> Tally:
+            await run("worker", prompt=name, tools=[])
+            await anext(inbox())
+            if name == "dusk":
+                await restart(name="dawn")
+            return Tally()
+    """,
+    )
+    site.start("run", "rounds", "--id", "rounds")
+    site.wait_for("model_call", 1, "rounds")
+    page.goto(f"{site.address}#filter=rounds")
+    row = page.locator("tbody tr")
+    expect(row).to_contain_text(re.compile(r"\$0\.0000up to \$0\.\d+ unconfirmed"))
+    expect_to_move(row.locator("td.figure").first)
+    page.goto(f"{site.address}#run=rounds&step=rounds/worker")
+    spent, time = (page.locator(".figures dd").nth(at) for at in (0, 1))
+    expect(spent).to_contain_text(re.compile(r"^\$0\.0000up to \$0\.\d+ unconfirmed"))
+    expect(transcript(page)).to_contain_text("Done with dusk.")
+    expect_to_move(time.locator("b"))
+
+    assert site.onyx("notify", "rounds", "next").code == 0
+    expect(transcript(page)).to_contain_text("Done with dawn.")
+    expect(page.locator(".timeline")).not_to_contain_text("dusk")
+    expect(page.get_by_label("Generation").locator("option")).to_have_count(2)
+    expect(page.locator(".figures")).to_contain_text("Time of generation 2")
+    page.get_by_label("Recipient").select_option(label="To rounds's inbox")
+    page.get_by_label("Message").fill("stop")
+    button(page, "Notify").click()
+    expect(page.locator("h1 .pill")).to_have_text("fell short")
+    expect(page.locator(".result")).to_contain_text("One test still fails.doubtsIt may be flaky.")
+    tab(page, "Runs")
+    expect(row).to_contain_text("One test still fails.fell short")
+
+
 def test_a_queued_run_is_cancelled(project, home, postgres, page):
     use_store(home, postgres.address(postgres.empty_database()))
     project.run("\n@program\nasync def main() -> None:\n    await sleep(1000)", "--queue", "--id", "waiting")
@@ -518,3 +580,21 @@ def test_proposals_are_reviewed_and_undone(site, page):
     tabs.get_by_role("button", name="Undo").click()
     expect(page.locator(".pill")).to_have_text("undone")
     wait_until(lambda: not profile_path().exists())
+
+
+def test_a_skills_proposal_is_a_diff_against_the_skill_as_it_is(site, page):
+    project = Project.at(site.path)
+    with changing(project, "distiller", "") as draft:
+        first, _ = (
+            propose(
+                draft, Proposal("distiller", "chat", title, "", Teach("release", step, "How to release."))
+            )
+            for title, step in (("first", "Run the tests."), ("second", "Tag the commit."))
+        )
+    page.goto(f"{site.address}#page=learning")
+    diff = page.locator(".change").filter(has_text="second").locator(".diff")
+    expect(diff.locator(".added").filter(has_text="How to release.")).to_have_count(1)
+    approve(project, first)
+    expect(diff).to_contain_text("Run the tests.")
+    expect(diff.locator(".added").last).to_have_text("+Tag the commit.")
+    expect(diff.locator(".added").filter(has_text="Run the tests.")).to_have_count(0)
