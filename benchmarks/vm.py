@@ -1,8 +1,9 @@
-"""State, signals, replay and endless loops, through the real command: python benchmarks/vm.py"""
+"""State, signals, replay and endless loops, through the real command: python benchmarks/vm.py [CASE...]"""
 
 import asyncio
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -10,6 +11,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
+from peers.referee import read_clocks
 from support.project import Project, children_of, wait_until
 
 from onyx_vm.model import patches
@@ -36,10 +38,20 @@ PROGRAMS = """
             if kind == "text": await state("log", str).update(lambda text: text + f"{i:99}\\n")
         return (time.time() - start) / n
 
+    async def stop_and_go_on():
+        await ask("Go on?")
+        await checkpoint("resumed at last")
+        await sleep(60)
+
     @program
     async def asks(n: int) -> None:
         for _ in range(n): await checkpoint("step")
-        await ask("Go on?")
+        await stop_and_go_on()
+
+    @program
+    async def reads() -> None:
+        for number in range(8): await files.read(f"large{number}")
+        await stop_and_go_on()
 
     @program
     async def listens() -> None:
@@ -90,13 +102,33 @@ def appends(project, home):
         show(f"store after {total:,} appends", (home / "onyx.db").stat().st_size / 1e6, "MB")
 
 
+def resume(project, label, *words):
+    project.onyx("run", *words, stderr=subprocess.DEVNULL)
+    project.onyx("answer", "last", "yes")
+    start, process = time.monotonic(), project.start("resume", "last")
+    # The program goes on to a sleep, during which both processes can be measured.
+    assert any("resumed at last" in line for line in process.stderr)
+    seconds, reading = time.monotonic() - start, read_clocks(process.pid)
+    process.terminate()
+    project.finish(process)
+    show(f"resume after {label}, process start to a new step", seconds, "s")
+    show("  CPU of host and guest", reading.cpu, "s")
+    show("  their peaks of memory", reading.megabytes, "MB")
+
+
 def replay(project, home):
     for count in (10_000, 100_000):
-        project.onyx("run", "main:asks", f"n={count}")
-        project.onyx("answer", "last", "yes")
-        start = time.monotonic()
-        assert project.onyx("resume", "last").code == 0
-        show(f"resume after {count:,} events, process start to exit", time.monotonic() - start, "s")
+        resume(project, f"{count:,} events", "main:asks", f"n={count}")
+
+
+def million(project, home):
+    resume(project, "a million events", "main:asks", "n=1000000")
+
+
+def reads(project, home):
+    for number in range(8):
+        (project.path / f"large{number}").write_text(os.urandom(24_500_000).hex())
+    resume(project, "eight reads of 49 MB", "main:reads")
 
 
 def signals(project, home):
@@ -138,7 +170,7 @@ def endless(project, home):
     show("host after 100,000", max(sizes[-tenth:]), "MB")
 
 
-for benchmark in (steps, appends, replay, signals, endless):
+for benchmark in (steps, appends, replay, million, reads, signals, endless):
     if benchmark.__name__ in sys.argv[1:] or len(sys.argv) == 1:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["ONYX_HOME"] = f"{folder}/home"

@@ -1,6 +1,7 @@
 """An asyncio loop that moves only when the host sends an event, so the same events give the same run."""
 
 import asyncio
+import functools
 import itertools
 import sys
 from collections import deque
@@ -9,7 +10,7 @@ from contextvars import Context, ContextVar, copy_context
 from random import Random
 from typing import Any, TypeVar
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from onyx_vm.errors import InvalidProgram
 from onyx_vm.model import marks
@@ -19,6 +20,7 @@ from onyx_vm.model.steps import label
 T = TypeVar("T")
 
 _numbers = itertools.count()
+_label = functools.lru_cache(maxsize=1024)(label)
 
 
 class Branch:
@@ -83,7 +85,7 @@ class Scope:
     def new_step(self, name: str) -> str:
         if self.closed:
             raise asyncio.CancelledError
-        name = label(name)
+        name = _label(name)
         count = self.counts[name] = self.counts.get(name, 0) + 1
         return f"{self.step}/{name}" if count == 1 else f"{self.step}/{name}#{count}"
 
@@ -144,13 +146,28 @@ class Task(asyncio.Task[T]):
         return super().__await__()
 
 
+class _Handle(Struct, eq=False):
+    """As `asyncio.Handle`, which takes five times as long to make. Every step makes one."""
+
+    _callback: Any
+    _args: Any
+    _context: Context
+    _cancelled: bool = False
+
+    def cancel(self) -> None:
+        self._cancelled = True
+
+    def cancelled(self) -> bool:
+        return self._cancelled
+
+
 class _TimerHandle(asyncio.TimerHandle):
     step: str
 
 
 class Loop(asyncio.AbstractEventLoop):
     def __init__(self) -> None:
-        self.ready: deque[asyncio.Handle] = deque()
+        self.ready: deque[Any] = deque()
         self.outbox: list[Request] = []
         self.pending: dict[str, Callable[[Result], None]] = {}
         self.functions: dict[str, dict[str, PySource]] = {}
@@ -168,8 +185,13 @@ class Loop(asyncio.AbstractEventLoop):
         ready = self.ready
         while ready:
             handle = ready.popleft()
-            if not handle._cancelled:
-                handle._run()
+            try:
+                if not handle._cancelled:
+                    handle._context.run(handle._callback, *handle._args)
+            except (SystemExit, KeyboardInterrupt):
+                raise
+            except BaseException as error:
+                self.call_exception_handler({"handle": handle, "exception": error})
 
     def caller(self) -> str:
         """The innermost line of the program on the stack. Only our own functions call this."""
@@ -183,8 +205,8 @@ class Loop(asyncio.AbstractEventLoop):
         after = marks.spell(branch.after) if branch.after else ""
         self.outbox.append(Request(body.kind, step, branch.source, Raw(encode(body)), after))
 
-    def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> asyncio.Handle:  # type: ignore[override]
-        handle = asyncio.Handle(callback, args, self, context)
+    def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> _Handle:  # type: ignore[override]
+        handle = _Handle(callback, args, copy_context() if context is None else context)
         self.ready.append(handle)
         return handle
 

@@ -27,18 +27,20 @@ Stored = tuple[int, float, str, str, str, bytes]
 """The columns of the journal's table."""
 
 _encode = msgspec.msgpack.encode
-# The labels are compressed apart, so that a search for one step need not unpack the text of the others.
-_decode_parts = msgspec.msgpack.Decoder(tuple[memoryview, memoryview]).decode
+# Compressed in parts, so that a search for one step need not unpack the text of the others.
+_decode_parts = msgspec.msgpack.Decoder(tuple[memoryview, memoryview, memoryview]).decode
 _decode_labels = msgspec.msgpack.Decoder(tuple[list[str], list[str]]).decode
-_decode_contents = msgspec.msgpack.Decoder(tuple[list[float], list[str], list[bytes]]).decode
+_decode_origins = msgspec.msgpack.Decoder(tuple[list[float], list[str]]).decode
+_decode_data = msgspec.msgpack.Decoder(list[bytes]).decode
 _OPTIONS: dict[int, int] = {zstd.CompressionParameter.checksum_flag: 1}
 
 
 def pack(rows: Sequence[Stored]) -> Stored:
     ids, times, kinds, steps, sources, data = zip(*rows, strict=True)
-    labels = zstd.compress(_encode((kinds, steps)), options=_OPTIONS)
-    contents = zstd.compress(_encode((times, sources, data)), options=_OPTIONS)
-    return ids[-1], times[-1], BLOCK, "", " ".join(sorted(set(kinds))), _encode((labels, contents))
+    # A row that is alone may be huge, so it is not copied into a list.
+    parts = _encode((kinds, steps)), _encode((times, sources)), _encode(data) if len(data) > 1 else data[0]
+    block = _encode([zstd.compress(part, options=_OPTIONS) for part in parts])
+    return ids[-1], times[-1], BLOCK, "", " ".join(sorted(set(kinds))), block
 
 
 def unpack(
@@ -46,11 +48,12 @@ def unpack(
 ) -> list[Row]:
     """`kinds` and `steps` keep only those, if given. Raises ValueError if the block is damaged."""
     try:
-        labels, contents = _decode_parts(block)
+        labels, origins, text = _decode_parts(block)
         its_kinds, its_steps = _decode_labels(zstd.decompress(labels))
         if steps and steps.isdisjoint(its_steps):
             return []
-        times, sources, data = _decode_contents(zstd.decompress(contents))
+        times, sources = _decode_origins(zstd.decompress(origins))
+        data = _decode_data(zstd.decompress(text)) if len(times) > 1 else [zstd.decompress(text)]
     except zstd.ZstdError as error:
         raise ValueError(error) from None
     seqs = range(last_seq - len(times) + 1, last_seq + 1)

@@ -85,6 +85,7 @@ def _read_pieces(
                     break
                 is_whole = rows and first_seq <= rows[0].seq and row.seq <= last_seq
                 yield rows if is_whole else [each for each in rows if first_seq <= each.seq <= last_seq]
+                del rows  # Before the next are unpacked, since they may be large.
             elif row.seq <= last_seq:
                 plain.append(row)
             first_seq = row.seq + 1

@@ -13,7 +13,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, TextIO
 
 from onyx_vm.model.answers import answer_command
-from onyx_vm.model.protocol import Ask, Checkpoint, Print
+from onyx_vm.model.protocol import Ask, Checkpoint, Print, Result
 from onyx_vm.model.records import Opened, Row, Waiting, WaitReason
 from onyx_vm.trace.batches import Batches
 from onyx_vm.trace.outline import Line, heading, show, table
@@ -31,6 +31,7 @@ BATCH_SECONDS = 15
 _ENDINGS = frozenset(("result", "program_end", "repl_end", "repl_lost", "checkpoint"))
 _REPORTED_STEPS = ("agent", "program", "sh", "worktree")
 _HIDDEN_KINDS = frozenset(("state_read", "state_update", "state_write", "state", "timer"))
+_NOT_RECALLED = _HIDDEN_KINDS | {Checkpoint.kind}
 
 
 class Progress:
@@ -60,8 +61,13 @@ class Progress:
 
     def recall(self, rows: Iterable[Row]) -> None:
         """Take in the earlier rows of a resumed run, without printing them."""
+        tree = self.tree
         for row in rows:
-            if row.kind not in _HIDDEN_KINDS and row.kind != Checkpoint.kind:
+            # Most results of a long run are those of steps that are not shown.
+            if row.kind == Result.kind:
+                if row.step in tree.open or row.step in tree.queued:
+                    self._add(row)
+            elif row.kind not in _NOT_RECALLED:
                 self._add(row)
 
     @contextmanager

@@ -61,10 +61,10 @@ class Connection(asyncio.BufferedProtocol):
     def is_idle(self) -> bool:
         return self._closed or not (self._guests_turn or self._outbox)
 
-    def post(self, event: Event) -> None:
+    def post(self, *events: Event) -> None:
         if not self._guests_turn and not self._outbox:
             self._loop.call_soon(self._send)
-        self._outbox.append(event)
+        self._outbox += events
 
     def _send(self) -> None:
         if self._outbox and self._transport and not self._guests_turn and not self._closed:

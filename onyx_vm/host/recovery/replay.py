@@ -5,13 +5,14 @@ from collections import deque
 from dataclasses import dataclass, field
 
 import msgspec
+from msgspec import Raw
 
 from onyx_vm.host.context import Context
 from onyx_vm.host.effects import repls
-from onyx_vm.host.recovery.history import History, Tape
+from onyx_vm.host.recovery.history import BATCH_BYTES, History
 from onyx_vm.model import marks, protocol
 from onyx_vm.model.identity import identity, same_write
-from onyx_vm.model.protocol import Body, Failure, Load, Request
+from onyx_vm.model.protocol import Body, Event, Failure, Load, Request, StateAt
 from onyx_vm.model.records import Row
 
 SHOWN = 1000
@@ -29,24 +30,27 @@ async def replay(context: Context, history: History) -> Replayed:
     """It reads `history` to its end, unless the run stops. A REPL that is lost on the way joins `closed`."""
     guests, replayed = context.guests, Replayed()
     made: dict[str, deque[Request]] = {}
-    has_more = history.read_on()
-    while has_more:
-        for prefix, tape in history.tapes.items():
-            if tape.events and prefix not in made:
-                guests.repls |= {prefix} - {""}
-                connection = await guests.start(prefix, tape.events[0].read(Load))
-                connection.listener.on_requests = made.setdefault(prefix, deque()).extend
-            _send(context, prefix, tape)
-        if reads_ahead := not history.is_heavy:
-            await asyncio.sleep(0)  # Lets the events go, so that the guests work meanwhile.
-            has_more = history.read_on()
-        await _until_idle(context)
+
+    def check() -> None:
         for prefix, requests in made.items():
             _check(context, history, prefix, requests, replayed.after)
+
+    batch = _read_on(context, history)
+    while batch is not None:
+        await _send(context, batch, made)
+        batch = None  # It may be large.
+        if reads_ahead := not history.is_heavy:
+            # The events go, and the guests work on them while the last batch is checked and the next is read.
+            await asyncio.sleep(0)
+            check()
+            batch = _read_on(context, history)
+        await _until_idle(context)
+        if batch is None:
+            check()
         if context.run.is_stopping:
             return replayed
         if not reads_ahead:
-            has_more = history.read_on()
+            batch = _read_on(context, history)
     for prefix, requests in made.items():
         if (missing := history.tapes[prefix].requests) and prefix in guests.connections:
             _diverged(context, prefix, missing[0], None)
@@ -58,11 +62,35 @@ async def replay(context: Context, history: History) -> Replayed:
     return replayed
 
 
-def _send(context: Context, prefix: str, tape: Tape) -> None:
-    if connection := context.guests.connections.get(prefix):
-        for event in map(context.guests.event, tape.events):
-            connection.post(event)
-    tape.events.clear()
+def _read_on(context: Context, history: History) -> dict[str, list[Event]] | None:
+    """The next events of each guest that has any, or None at the end of the journal."""
+    if not any(tape.events for tape in history.tapes.values()) and not history.read_on():
+        return None
+    return {
+        prefix: _take_events(context, tape.events) for prefix, tape in history.tapes.items() if tape.events
+    }
+
+
+def _take_events(context: Context, rows: list[Row]) -> list[Event]:
+    """All of them, unless they bring much state, which the size of their rows does not tell."""
+    events, size = [], 0
+    for event in map(context.guests.event, rows):
+        events.append(event)
+        if event.kind == StateAt.kind and (size := size + len(event.attachment)) > BATCH_BYTES:
+            break
+    del rows[: len(events)]
+    return events
+
+
+async def _send(context: Context, batch: dict[str, list[Event]], made: dict[str, deque[Request]]) -> None:
+    guests = context.guests
+    for prefix, events in batch.items():
+        if prefix not in made:
+            guests.repls |= {prefix} - {""}
+            connection = await guests.start(prefix, msgspec.json.decode(events[0].data, type=Load))
+            connection.listener.on_requests = made.setdefault(prefix, deque()).extend
+        if prefix in guests.connections:
+            guests.connections[prefix].post(*events)
 
 
 def _check(
@@ -73,10 +101,14 @@ def _check(
         recorded.clear()
     while made and recorded:
         row, request = recorded.popleft(), made.popleft()
-        if not _is_same(context, row, request):
-            return _diverged(context, prefix, row, request)
-        if row.kind == protocol.Loaded.kind:
-            row.data = bytes(request.data)  # Today's guest may say more about the program than was stored.
+        is_identical = row.step == request.step and row.kind == request.kind and Raw(row.data) == request.data
+        if not is_identical:
+            if not _is_same(context, row, request):
+                return _diverged(context, prefix, row, request)
+            if row.kind == protocol.Loaded.kind:
+                row.data = bytes(
+                    request.data
+                )  # Today's guest may say more about the program than was stored.
         if request.after and (row.step in history.open or row.seq in history.others):
             after[row.step] = marks.read(request.after)
     return None
@@ -86,7 +118,7 @@ def _is_same(context: Context, row: Row, request: Request) -> bool:
     if row.step != request.step or row.kind != request.kind:
         return False
     # A note only informs, and may hold what differs harmlessly, such as an address in a repr.
-    if row.kind in protocol.NOTES or row.data == bytes(request.data):
+    if row.kind in protocol.NOTES:
         return True
     recorded, new = _decoded(row), _decoded(request)
     if recorded is None or new is None:

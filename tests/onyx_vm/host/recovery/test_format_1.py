@@ -187,7 +187,7 @@ def test_many_open_it_at_once_and_it_is_migrated_once(old, stopped, monkeypatch)
         list(threads.map(lambda _: open_store(address).close(), range(4)))
     version, after = contents(query)
     assert (version, len(done)) == (2, 1)
-    assert {new[2] for row, new in zip(before, after, strict=True) if row != new} == {
+    assert {new[2] for row, new in zip(before, after, strict=True) if row[5] != new[5]} == {
         "worktree",
         "agent",
         "ask",
