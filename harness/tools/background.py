@@ -15,6 +15,7 @@ from harness.confinement.process.supervisor_client import piped_to
 from harness.confinement.workspace import Workspace
 from harness.errors import ToolError
 from harness.sandbox.broker import can_check_addresses
+from harness.tools.base import ToolOutput
 from harness.tools.outputs import keep_output
 
 MAX_RUNNING = 8
@@ -43,7 +44,7 @@ class Background:
         """For each later command, so that it can reach these processes."""
         return self._loopback.enter if self._loopback else ()
 
-    async def start(self, line: str) -> str:
+    async def start(self, line: str) -> ToolOutput:
         workspace = self._workspace
         if len(self._jobs) >= MAX_RUNNING:
             raise ToolError(f"{MAX_RUNNING} processes are in the background already. Stop one first.")
@@ -56,11 +57,11 @@ class Background:
         job = self._jobs[number] = _Job(log, asyncio.create_task(self._run(command, log)))
         await asyncio.wait([job.task], timeout=FIRST_SECONDS)
         if job.task.done():
-            return self._ended(number)
+            return ToolOutput(self._ended(number))
         note = f"It runs as process {number}, and its output goes to {log}. End it with stop={number}."
         if not (workspace.net or self.network or _is_brokered(workspace)):
             note += " Other calls cannot connect to it here: start a server and use it in one call."
-        return f"{_tail(log)}\n[{note}]".lstrip("\n")
+        return ToolOutput(f"{_tail(log)}\n[{note}]".lstrip("\n"), running=job.task)
 
     async def stop(self, number: int) -> str:
         if number not in self._jobs:

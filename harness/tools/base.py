@@ -24,6 +24,8 @@ class ToolOutput:
     is_error: bool = False
     coloured: str = ""
     """`text` with a terminal's colour codes, if it had any."""
+    running: asyncio.Future[Any] | None = None
+    """If the call left a process at work, this is done when that has ended. It ends with the agent."""
 
 
 @dataclass(frozen=True)

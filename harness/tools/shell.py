@@ -56,7 +56,7 @@ def shell_tool(workspace: Workspace) -> Tool:
             processes = module.Background(workspace)
         stopped = [await processes.stop(stop)] if stop else []
         if background:
-            output = ToolOutput(await processes.start(command))
+            output = await processes.start(command)
         else:
             output = await _run(workspace, command, timeout, processes.network)
         return dataclasses.replace(output, text="\n".join([*stopped, output.text, *processes.news()]))

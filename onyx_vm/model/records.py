@@ -388,6 +388,8 @@ class Looked(Body):
     uses_git: bool = False
     writes: bool = False
     """It can write, so a scan follows it."""
+    lasts: bool = False
+    """It goes on past its step's tool calls, as an external agent or a background process does."""
 
 
 class FileChange(Struct, array_like=True, frozen=True, gc=False):

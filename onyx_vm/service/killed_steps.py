@@ -5,12 +5,9 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-import msgspec
-
 from harness.errors import HarnessError
 from onyx_vm.host.tracking.own_output import output_files
 from onyx_vm.host.tracking.sharing import SharedSnapshots
-from onyx_vm.model import protocol
 from onyx_vm.model.protocol import encode
 from onyx_vm.model.records import Changed, Row
 from onyx_vm.model.runs import LIVE, RunRecord
@@ -43,7 +40,8 @@ def record_for_a_reader(store: Database, record: RunRecord) -> list[str]:
 
 async def record_as_its_owner(store: Database, record: RunRecord) -> None:
     if (killed := _Killed(store, record)).roots and is_workspace_here(store, record):
-        with killed.prepared():
+        # A run goes on without snapshots, rather than stop for them.
+        with contextlib.suppress(OSError), killed.prepared():
             killed.save(await asyncio.to_thread(killed.compare))
 
 
@@ -67,13 +65,7 @@ class _Killed:
         stops = self._rows(record.first_seq, *interruptions.STOP_KINDS)
         if not is_remote and (since := interruptions.unclosed_since(stops)):
             self._last = last_row(store, record.number)
-            agents = self._rows(record.first_seq, protocol.RunAgent.kind)
-            external = [
-                row.step
-                for row in agents
-                if msgspec.json.decode(row.data).get("type") in protocol.EXTERNAL_AGENTS
-            ]
-            found = interruptions.interruptions_in(self._rows(since, *interruptions.CALL_KINDS), external)
+            found = interruptions.interruptions_in(self._rows(since, *interruptions.CALL_KINDS))
             self.roots = [
                 each for each in found if not each.snapshot.root or os.path.isdir(each.snapshot.root)
             ]

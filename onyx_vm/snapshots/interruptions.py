@@ -94,26 +94,29 @@ def unclosed_since(rows: Iterable[Row]) -> int:
     return since if watched and not is_off else 0
 
 
-def interruptions_in(rows: Iterable[Row], external: Iterable[str]) -> list[Interruption]:
-    """`rows` are one host's. Each of the `external` agents is one call, from its start to its result."""
+def interruptions_in(rows: Iterable[Row]) -> list[Interruption]:
+    """`rows` are one host's."""
     watched: dict[str, Interruption] = {}
     writing: dict[str, dict[str, Row]] = {}
-    whole = set(external)
+    lasting: dict[str, dict[str, Row]] = {}
     for row in rows:
         if row.kind == Snapshot.kind:
             if not watched.pop((snapshot := row.read(Snapshot)).root, None):
                 watched[snapshot.root] = Interruption(snapshot)
         elif row.kind == Changed.kind:
             if (changed := row.read(Changed)).cut_short:
-                writing.get(row.step, {}).pop(changed.root, None)
+                for calls in (writing, lasting):
+                    calls.get(row.step, {}).pop(changed.root, None)
             elif changed.root in watched:
                 watched[changed.root].later += changed.files
         elif row.kind == Looked.kind:
             if (look := row.read(Looked)).writes:
-                writing.setdefault(row.step, {})[look.root] = row
-        elif row.kind != "tool_call" or row.step not in whole:
+                (lasting if look.lasts else writing).setdefault(row.step, {})[look.root] = row
+        else:
             writing.pop(row.step, None)
-    for step, looks in writing.items():
+            if row.kind != "tool_call":
+                lasting.pop(row.step, None)
+    for step, looks in (*writing.items(), *lasting.items()):
         for root in looks.keys() & watched.keys():
             watched[root].writers[step] = looks[root]
     return [each for each in watched.values() if each.writers]

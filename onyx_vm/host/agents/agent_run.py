@@ -95,6 +95,8 @@ class AgentRun:
                     raise
                 message = f"The agent was stopped after {self.body.timeout:g} s. Raise its timeout=."
                 raise StepError(errors.AgentTimeout, message) from None
+            finally:
+                await self.context.tracker.after_background(step)
         finally:
             step.inbox = None
             self.drop_slot()
@@ -159,7 +161,7 @@ class AgentRun:
         )
         try:
             # Another maker's agent has tools of its own, whose calls do not pass through here.
-            touched = access.of_anything(workspace) if make is not Agent else None
+            touched = access.of_whole_agent(workspace) if make is not Agent else None
             return await self.context.tracker.watch(
                 step,
                 touched,

@@ -21,6 +21,8 @@ class Access:
     text: str = ""
     """A search's pattern, or a command."""
     online: bool = False
+    lasts: bool = False
+    """See `Looked`."""
 
 
 def of_command(workspace: Workspace, body: protocol.Sh) -> Access:
@@ -35,8 +37,12 @@ def of_command(workspace: Workspace, body: protocol.Sh) -> Access:
     )
 
 
-def of_anything(workspace: Workspace, text: str = "") -> Access:
+def _of_anything(workspace: Workspace, text: str = "") -> Access:
     return Access(Sight.TREE, str(workspace.cwd), bool(workspace.writable), text, _is_online(workspace))
+
+
+def of_whole_agent(workspace: Workspace) -> Access:
+    return replace(_of_anything(workspace), lasts=True)
 
 
 def of_file(workspace: Workspace, path: str, sight: Sight = Sight.FILE) -> Access:
@@ -57,7 +63,7 @@ def of_tool(workspace: Workspace, tool: Tool, arguments: dict[str, Any]) -> Acce
         return Access(sight, _absolute(workspace, path), not tool.read_only, pattern)
     if tool.read_only:
         return of_file(workspace, path) if "path" in arguments else None
-    anything = of_anything(workspace, str(arguments.get("command", "")))
+    anything = _of_anything(workspace, str(arguments.get("command", "")))
     # Any other, such as that of an MCP server, has its own network and credentials.
     return anything if tool.name == "shell" else replace(anything, online=True)
 

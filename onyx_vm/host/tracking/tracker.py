@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 import msgspec
@@ -12,6 +13,7 @@ from harness.confinement.env_files import EnvFiles
 from harness.confinement.paths import within
 from harness.errors import HarnessError
 from harness.messages import storable
+from harness.tools.base import ToolOutput
 from onyx_vm.host.environment import Environment
 from onyx_vm.host.run import Run
 from onyx_vm.host.step import Step
@@ -62,6 +64,7 @@ class Tracker:
         self._trees: dict[str, WatchedTree] = {}
         self._first_scans: dict[str, asyncio.Task[None]] = {}
         self._first_snapshots: dict[str, Snapshot] = {}
+        self._background: dict[str, list[asyncio.Task[None]]] = {}
         self._merging = asyncio.Lock()
         self._cleanup = contextlib.ExitStack()
 
@@ -107,11 +110,23 @@ class Tracker:
         for tree, writer in writers:
             tree.writers.append(writer)
         try:
-            return await work()
+            result = await work()
+            if isinstance(result, ToolOutput) and result.running:
+                for root, path in self._places(access):
+                    self._record_look(step, replace(access, lasts=True), root, path)
+                watching = asyncio.create_task(self._watch_process(result.running, writers))
+                self._background.setdefault(step.name, []).append(watching)
+                writers = []
+            return result
         finally:
             if writers:
                 # Also after an error or a cancellation, since the files are then as that left them.
                 await _to_the_end(self._after_write(writers))
+
+    async def after_background(self, step: Step[Body]) -> None:
+        """Call it once an agent's processes have been ended, so that their changes come before its result."""
+        if watching := self._background.pop(step.name, None):
+            await _to_the_end(asyncio.gather(*watching))
 
     async def before_read(self, step: Step[Body], access: Access) -> None:
         await self.watch(step, access, lambda: asyncio.sleep(0))
@@ -204,7 +219,9 @@ class Tracker:
         pattern = "" if access.sight is Sight.TREE else storable(access.text)
         uses_git = access.sight is Sight.TREE and "git" in Writer(step, "", access.text).names
         after = marks.spell(step.after | step.gained)
-        look = Looked(access.sight, root, path, pattern, after, access.online, uses_git, access.writes)
+        look = Looked(
+            access.sight, root, path, pattern, after, access.online, uses_git, access.writes, access.lasts
+        )
         self._run.record(step, look)
 
     def _check_workspace(self, step: Step[Body]) -> None:
@@ -226,6 +243,12 @@ class Tracker:
             del self._trees[root]  # Nothing has been written, so a resume can still record all changes.
         else:
             await self._record_snapshot(root, tree)
+
+    async def _watch_process(
+        self, running: asyncio.Future[Any], writers: list[tuple[WatchedTree, Writer]]
+    ) -> None:
+        await asyncio.wait([running])
+        await self._after_write(writers)
 
     async def _after_write(self, writers: list[tuple[WatchedTree, Writer]]) -> None:
         for tree, writer in writers:
@@ -290,7 +313,7 @@ class Tracker:
         return None
 
 
-async def _to_the_end(work: Awaitable[None]) -> None:
+async def _to_the_end(work: Awaitable[object]) -> None:
     """A scan's thread cannot be cancelled, and what it finds must be recorded."""
     task = asyncio.ensure_future(work)
     try:
