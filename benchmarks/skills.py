@@ -66,7 +66,7 @@ def learner(project, answer, transcripts=None):
 
 def fork(project, skill):
     with changing(project, "scout", "improve") as draft:
-        Learned(draft, skill.name).extend("chat", AT_THE_END, skill)
+        Learned(draft, skill.name).extend(AT_THE_END, skill)
 
 
 def measure_library(top, count):
@@ -80,7 +80,7 @@ def measure_library(top, count):
     for skill in load_library(project).skills.values():
         if skill.origin == "project":
             fork(project, skill)
-    assert len(load_library(project).records) == count
+    assert sum(each.origin == "learned" for each in load_library(project).skills.values()) == count
     spent = cpu_ms(lambda: index_lines(list(load_library(project).skills.values())))
     print(f"{count:,} forked skills indexed and checked: {spent:.1f} ms")
     workspace = Workspace(project.root)

@@ -72,7 +72,7 @@ def _reverse(draft: Draft, change: Change, id: str) -> None:
         try:
             draft.put(path, merge_files(edit.after, current, before))
         except ValueError:
-            if "/skills/.records/" not in key:  # A record that stays only makes its skill count as edited.
+            if "/skills/.records/" not in key:  # Format 1 rewrote a record at each change.
                 raise ToolError(
                     f"Nothing was undone: {path} has changed since, in the same place. Undo the later change "
                     f"first, or edit the file; `onyx learn show {id}` has the old text."

@@ -66,10 +66,6 @@ class Proposal(Struct):
                 parts = [*files, *sorted(set().union(*changed))]
         return digest({type(self.action).__name__: [part.split() for part in parts]})
 
-    @property
-    def is_of_the_user(self) -> bool:
-        return isinstance(self.action, Remember) and self.action.target == "user"
-
     def path(self, project: Project) -> Path:
         return project.folder / "queue" / f"{self.id}.json"
 

@@ -46,8 +46,7 @@ async def distil(work: Work) -> None:
 
     material = await work.new_turns()
     memory: dict[str, str] = {name: notes.text for name, notes in lists_of(work.project, work.agent).items()}
-    found = await work.ask(DISTIL, memory | material, Facts, findings)
-    await work.commit(found, review=not work.settings.is_autonomous(work.agent))
+    await work.ask(DISTIL, memory | material, Facts, findings)
 
 
 async def consolidate_memory(work: Work) -> None:
@@ -67,4 +66,4 @@ async def _tidy(work: Work, notes: Notes) -> None:
         return [work.finding(f"consolidate {name}", Rewrite({name: (old, new)}))]
 
     if "\n" in old.strip() and digest({name: old}) not in work.progress.seen:
-        await work.commit(await work.ask(CONSOLIDATE, {name: old}, Memory, findings))
+        await work.ask(CONSOLIDATE, {name: old}, Memory, findings)

@@ -9,6 +9,7 @@ from harness.learned.files import digest
 from harness.learned.proposals import Proposal, Teach, proposals
 from harness.learning.work import Work
 from harness.loop.tokens import text_size
+from harness.skills.learned import author_of
 from harness.skills.skill import Skill, slug
 from harness.skills.tool import index_lines
 
@@ -63,22 +64,22 @@ async def scout(work: Work) -> None:
     skills = [*work.library.skills.values()]
     skills.sort(key=lambda skill: (skill.name not in material["transcript"], skill.origin != "learned"))
     parts = _library(work, skills) | material
-    found = await work.ask(SCOUT, parts, Lessons, lambda answer: [finding(each) for each in answer.lessons])
-    await work.commit(found, review=not work.settings.is_autonomous(work.agent))
+    await work.ask(SCOUT, parts, Lessons, lambda it: [*map(finding, it.lessons)])
 
 
 async def curate(work: Work) -> None:
     """It takes only skills that learning wrote, and not a fork or one to which a person has added files."""
-    library, records = work.library, work.library.records
+    library = work.library
     actions = [each.action for each in proposals(work.project)]
     waiting = {name for action in actions if isinstance(action, Teach) for name in action.replaces}
+    others = sorted(library.sources)
+    authors = {name: author_of(work.project, name) for name in sorted(library.skills.keys() - others)}
     candidates = [
         library.skills[name]
-        for name, record in sorted(records.items())
-        if not record.fork and name not in waiting and work.settings.allows("curate", record.agent)
+        for name, agent in authors.items()
+        if agent is not None and name not in waiting and work.settings.allows("curate", agent)
         if len(library.skills[name].files()) == 1
     ]
-    others = sorted(name for name in library.skills if name not in records or records[name].fork)
 
     def state(name: str, body: str) -> str:
         """A skill is looked at again when it changes, or when there are new skills that it may repeat."""
@@ -98,12 +99,12 @@ async def curate(work: Work) -> None:
         work.mark_seen(state(action.name, action.steps))
         names = ", ".join(action.replaces)
         title = f"polish {names}" if names == action.name else f"merge {names} into {action.name}"
-        return Proposal(work.author, records[answer.replaces[0]].agent, title, answer.evidence, action)
+        return Proposal(work.author, authors[answer.replaces[0]] or "", title, answer.evidence, action)
 
     work.mark_seen(*(state(*each) for each in own.items()))
     parts = _library(work, [skill for skill in library.skills.values() if skill.name not in own])
     parts |= {f"learned {name}": f"{index_lines([library.get(name)])}\n\n{own[name]}" for name in own}
-    await work.commit(await work.ask(CURATE, parts, Rewrites, lambda it: [*map(finding, it.rewrites)]))
+    await work.ask(CURATE, parts, Rewrites, lambda it: [*map(finding, it.rewrites)])
 
 
 def _library(work: Work, skills: list[Skill]) -> dict[str, str]:

@@ -74,7 +74,7 @@ def apply(proposal: Proposal, draft: Draft, library: Library) -> None:
             if name in replaces or (description and name not in library.skills):
                 Learned(draft, name).write(agent, description, trigger, steps)
             elif steps.strip():
-                Learned(draft, name).extend(agent, steps, library.get(name))
+                Learned(draft, name).extend(steps, library.get(name))
         case Rewrite(files):
             for name, texts in files.items():
                 if name in (NOTES, PROFILE):

@@ -43,4 +43,4 @@ async def sharpen(work: Work) -> None:
         evidence = f"{each.why}\nFrom the transcript: {each.quote}"
         return work.finding(f"sharpen {each.file}: {each.new}", Rewrite({str(path): (text, new)}), evidence)
 
-    await work.commit(await work.ask(TASK, material, Suggestions, lambda it: [*map(finding, it.suggestions)]))
+    await work.ask(TASK, material, Suggestions, lambda it: [*map(finding, it.suggestions)])

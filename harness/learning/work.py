@@ -1,7 +1,7 @@
 """What all passes share: reading new transcript, asking the deep model, and committing with progress."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,8 +15,17 @@ from harness.agent import Agent
 from harness.errors import AgentStopped, ToolError
 from harness.learned.changes import Draft, changing
 from harness.learned.files import encode, read_stored
-from harness.learned.folders import CHAT, Project
-from harness.learned.proposals import Action, Proposal, declined_titles, is_new, proposals, propose
+from harness.learned.folders import CHAT, UNNAMED, Project
+from harness.learned.proposals import (
+    Action,
+    Proposal,
+    Remember,
+    Teach,
+    declined_titles,
+    is_new,
+    proposals,
+    propose,
+)
 from harness.learned.scan import Poisoned, find_fault
 from harness.learning.instructions import instructions_of
 from harness.learning.review import apply
@@ -76,7 +85,7 @@ class Work:
 
     @cached_property
     def progress(self) -> Progress:
-        """It is stored by `commit`, so a pass that fails reads the same again."""
+        """It is stored with the findings, so a pass that fails reads the same again."""
         return self._stored_progress
 
     @cached_property
@@ -113,7 +122,7 @@ class Work:
         latest = [*earlier, *(task for task in tasks(batch) if not find_fault(task))][-SHOWN_LINES:]
         self.progress = replace(self.progress, offsets=offsets, tasks=latest)
         if not batch:
-            await self.commit([])
+            await self._commit([])
         if len(batch) >= limit:
             self.report.append(f"Read {len(batch)} messages. The next round carries on from there.")
         elif turns(batch) < MIN_TURNS:
@@ -134,8 +143,8 @@ class Work:
 
     async def ask(
         self, task: str, parts: dict[str, str], shape: type[T], findings: Callable[[T], list[Proposal]]
-    ) -> list[Proposal]:
-        """An answer whose findings cannot be made or applied goes back to the model, with what is wrong."""
+    ) -> None:
+        """Commit the findings of the answer. If they cannot be applied, the model is asked again."""
 
         async def validate(value: Any) -> list[Proposal]:
             try:
@@ -149,11 +158,11 @@ class Work:
         )
         shown = (f"<<< {name} >>>\n{text.strip() or '(empty)'}" for name, text in parts.items())
         try:
-            found: list[Proposal] = await agent.run("\n\n".join(shown))
-            return found
+            found = await agent.run("\n\n".join(shown))
         except AgentStopped as error:
             faults = [entry.text for entry in agent.session.entries[1:] if isinstance(entry, User)]
             raise ToolError(f"The model gave no usable answer. {faults[-1] if faults else error}") from None
+        await self._commit(found)
 
     def _tried(self, findings: list[Proposal]) -> list[Proposal]:
         """A poisoned finding must not hold up the others, nor have the same transcript paid for again."""
@@ -167,14 +176,23 @@ class Work:
         self.report += refusals
         return kept
 
-    async def commit(self, findings: Sequence[Proposal], *, review: bool = True) -> None:
+    def _needs_review(self, finding: Proposal) -> bool:
+        match finding.action:
+            case Remember("project") if not self.settings.is_autonomous(UNNAMED):
+                return True
+            case Remember("user") if self.project.sync:
+                return True  # A profile stays on its machine, and this one may be a worker's.
+            case Remember() | Teach():
+                return self.name == "curate" or not self.settings.is_autonomous(self.agent)
+        return True
+
+    async def _commit(self, findings: list[Proposal]) -> None:
         """Queue the findings, or apply them, in one change with the progress. Repeats are left out."""
         if findings or self.progress != self._stored_progress:
-            library = self.library if findings else Library()
-            self.report += await asyncio.to_thread(self._commit, findings, library, review)
+            self.report += await asyncio.to_thread(self._write, findings)
             self._stored_progress = self.progress
 
-    def _commit(self, findings: Sequence[Proposal], library: Library, review: bool) -> list[str]:
+    def _write(self, findings: list[Proposal]) -> list[str]:
         new: dict[str, Proposal] = {}
         with changing(self.project, self.author, "") as draft:
             if (read_stored(self._progress_path, Progress) or Progress()) != self._stored_progress:
@@ -184,11 +202,10 @@ class Work:
             for each in findings:
                 if each.key in new or not is_new(self.project, each):
                     continue
-                # The profile stays on each machine, so on a cluster it is the reviewer's that gets the fact.
-                waits = review or (self.project.sync is not None and each.is_of_the_user)
+                waits = self._needs_review(each)
                 trial = Draft(self.project) if waits else draft
                 before = dict(trial.change.edits)
-                apply(each, trial, library)
+                apply(each, trial, self.library)
                 if trial.change.edits == before:
                     continue
                 new[each.key] = each

@@ -5,44 +5,42 @@ from pathlib import Path
 from harness.errors import ToolError
 from harness.learned.changes import changing
 from harness.learned.files import File, Tree, digest, encode, read_tree, readable
-from harness.learned.folders import Project
+from harness.learned.folders import UNNAMED, Project
 from harness.learned.history import MERGER
 from harness.learned.proposals import Proposal, Rewrite, Texts, is_declined, proposals
 from harness.learned.three_way import Conflict, in_style_of, merge, merge_words
-from harness.skills.learned import Fork, Learned, spellings
+from harness.skills.learned import Learned, spellings
 from harness.skills.skill import MAIN, Skill, main_file, parse_skill, relocate
 
 
-def update_fork(project: Project, fork: Fork, source: Skill) -> None:
+def update_fork(project: Project, source: Skill) -> None:
     """Merge what has changed in the source. Raises ToolError if the fork must not be served."""
     name, files = source.name, source.files()
-    is_behind = digest(files) != fork.source_hash
-    copy = read_tree(project.skills / name)
-    for path, file in (read_tree(project.skills / ".pristine" / name) if is_behind else files).items():
+    base, copy = read_tree(project.skills / ".pristine" / name), read_tree(project.skills / name)
+    for path, file in base.items():
         if path not in copy or (file.data.strip() and not copy[path].data.strip()):
             raise ToolError(f"its {path} is {'empty' if path in copy else 'gone'}.")
-    key = digest({name: digest(files)})
-    if not is_behind or is_declined(project, key):
+    if base == files or is_declined(project, key := digest({name: files})):
         return
     with changing(project, MERGER, f"merge upstream into {name}") as draft:
         learned = Learned(draft, name)
         # Another process may have merged it while this one waited for the lock.
-        if learned.record.fork != fork:
+        if draft.tree(learned.pristine) != base:
             return
-        base = relocate(read_tree(learned.pristine), fork.spellings, learned.folder)
-        upstream = relocate(files, spellings(source, project), learned.folder)
-        tree, conflicts, notes = _merge_trees(base, upstream, learned.tree)
+        old, new = (relocate(each, spellings(source, project), learned.folder) for each in (base, files))
+        tree, conflicts, notes = _merge_trees(old, new, learned.tree)
         try:
             parse_skill(readable(tree.get(main_file(tree) or MAIN), MAIN), str(learned.folder), "learned")
         except ValueError as error:
             raise ToolError(f"merged with its source, it would not load: {error}.") from None
-        learned.rebase(source, files, tree)
+        draft.put_tree(learned.pristine, files)
+        draft.put_tree(learned.folder, tree)
         draft.change.keys, draft.change.evidence = [key], "; ".join(notes)
         if conflicts:
             title = f"keep the fork's lines in {name}, where its source conflicts"
             why = "Both changed these lines. Agents get the source's, unless you approve the fork's."
             action = Rewrite({str(learned.folder / file): texts for file, texts in conflicts.items()})
-            proposal = Proposal(MERGER, learned.record.agent, title, why, action)
+            proposal = Proposal(MERGER, UNNAMED, title, why, action)
             draft.put(proposal.path(project), encode(proposal))
 
 

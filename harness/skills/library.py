@@ -12,7 +12,6 @@ from harness.learned.changes import settle
 from harness.learned.files import is_inside
 from harness.learned.folders import Project
 from harness.skills.forks import update_fork
-from harness.skills.learned import Record, read_record
 from harness.skills.skill import Origin, Skill, load_skill
 
 MAX_SKILLS_IN_A_FOLDER = 10_000
@@ -36,7 +35,6 @@ class Library:
     """The skills that agents get."""
     sources: dict[str, Skill] = field(default_factory=dict)
     """The skills that they would get if nothing had been learned."""
-    records: dict[str, Record] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
 
     def get(self, name: str) -> Skill:
@@ -60,7 +58,7 @@ class Library:
         ]
 
     def is_fork(self, name: str) -> bool:
-        return name in self.records and self.records[name].fork is not None
+        return name in self.sources and self.skills[name].origin == "learned"
 
 
 def source_folders(project: Project) -> list[tuple[Path, Origin]]:
@@ -93,10 +91,17 @@ def load_library(project: Project, agent: str | None = None) -> Library:
             except ToolError as error:
                 library.problems.append(str(error))
     library.skills = dict(library.sources)
-    recorded = {f"{project.skills}/{path.stem}" for path in project.skills.glob(".records/*.json")}
-    for folder in sorted({*_children(project.skills, library), *recorded}):
+    forks = {os.path.basename(folder) for folder in _children(project.skills / ".pristine", library)}
+    for name in sorted({*map(os.path.basename, _children(project.skills, library)), *forks}):
         try:
-            _add_learned(library, project, folder, in_root)
+            if name in forks:
+                skill = _load_fork(project, name, library.sources.get(name), in_root.get(name))
+            elif (skill := load_skill(f"{project.skills}/{name}", "learned")) and name in library.sources:
+                raise ToolError(
+                    f"{skill.path} is not used, because {library.sources[name].path} has its name."
+                )
+            if skill:
+                library.skills[name] = skill
         except ToolError as error:
             library.problems.append(str(error))
     return library
@@ -123,30 +128,20 @@ def _check_link(folder: str, project: Project) -> None:
         raise ToolError(f"{folder} cannot load: it is a link that leaves the project. Copy it in.")
 
 
-def _add_learned(library: Library, project: Project, folder: str, in_root: dict[str, Skill]) -> None:
-    name = os.path.basename(folder)
-    record, source = read_record(project.skills, name), library.sources.get(name)
-    if record and record.fork:
-        try:
-            if source is None:
-                raise ToolError("its source is gone.")
-            # Worktrees share the fork. It follows the project's own folder, and not each branch in turn.
-            upstream = in_root.get(name, source)
-            update_fork(project, record.fork, upstream)
-            if upstream is not source and upstream.files() != source.files():
-                return
-            skill = load_skill(folder, "learned")
-            if skill and not skill.body().strip():
-                raise ToolError("it has no steps.")
-        except ToolError as error:
-            raise ToolError(
-                f"The fork {folder} is not used: {error} Repair that, or: onyx skills drop {name}"
-            ) from None
-    else:
-        skill = load_skill(folder, "learned") if os.path.isdir(folder) else None
-        if skill and source:
-            raise ToolError(f"{folder} is not used, because {source.path} has its name.")
-    if skill:
-        library.skills[name] = skill
-        if record:
-            library.records[name] = record
+def _load_fork(project: Project, name: str, source: Skill | None, in_root: Skill | None) -> Skill | None:
+    folder = f"{project.skills}/{name}"
+    try:
+        if source is None:
+            raise ToolError("its source is gone.")
+        # Worktrees share the fork. It follows the project's own folder, and not each branch in turn.
+        update_fork(project, in_root or source)
+        if in_root and in_root is not source and in_root.files() != source.files():
+            return None
+        skill = load_skill(folder, "learned")
+        if skill and not skill.body().strip():
+            raise ToolError("it has no steps.")
+        return skill
+    except ToolError as error:
+        raise ToolError(
+            f"The fork {folder} is not used: {error} Repair that, or: onyx skills drop {name}"
+        ) from None

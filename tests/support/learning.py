@@ -47,7 +47,7 @@ def put_skill(root, name, files=None, **parts):
 def improve(project, name, steps="- Clear the cache first."):
     source = load_library(project).get(name)
     with changing(project, "scout", f"improve {name}") as draft:
-        Learned(draft, name).extend("chat", steps, source)
+        Learned(draft, name).extend(steps, source)
     return project.skills / name
 
 

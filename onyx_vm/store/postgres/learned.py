@@ -7,6 +7,7 @@ file since. A deleted file keeps its row, with no data. This runs in threads, so
 import contextlib
 import logging
 import os
+import re
 import time
 from pathlib import Path, PurePath
 from typing import Literal
@@ -24,6 +25,8 @@ from onyx_vm.store.postgres.connection import Connection, Server
 MAX_FILE_BYTES = 10 * MAX_TREE_BYTES
 """A change in the history can hold several copies of a skill's folder."""
 
+_NOT_SHARED = re.compile(rf"\.[^/]*|history/.*{re.escape(LOCAL)}|.*/\.[0-9a-f]{{16}}\.tmp")
+"""A machine's own lock and record, its changes to files outside the folder, and what a killed write left."""
 _FOLDER = b"\0folder\0"
 """Stands for the learned folder's path, which a fork names, and which differs between machines."""
 
@@ -37,7 +40,7 @@ class _Known(Struct):
 
 def sync(server: Server, project: Project) -> None:
     """The caller holds this machine's lock on what was learned."""
-    record = project.folder / f".synced{LOCAL}"
+    record = project.folder / f".synced-{digest({server.where: 1})[:8]}.json"
     while True:
         known = read_stored(record, _Known) or _Known()
         connection, before = server.reconnect(), encode(known)
@@ -125,8 +128,8 @@ def _names(folder: Path) -> set[str]:
     for parent, folders, files in os.walk(folder):
         folders[:] = set(folders) - IGNORED
         prefix = f"{parent}/".removeprefix(f"{folder}/")
-        names |= {prefix + name for name in files if not name.endswith((LOCAL, ".pass-lock", ".tmp"))}
-    return {name for name in names if name.isprintable()}
+        names |= {prefix + name for name in files}
+    return {name for name in names if name.isprintable() and not _NOT_SHARED.fullmatch(name)}
 
 
 def _replaced(file: File | None, old: bytes, new: bytes) -> File | None:

@@ -148,6 +148,16 @@ async def test_new_things_wait_for_review_unless_autonomous(project):
         approve(project, one["id"])
 
 
+@pytest.mark.parametrize(("everyone", "waiting"), [(False, 1), (True, 0)])
+async def test_one_autonomous_agent_cannot_write_the_projects_notes(project, everyone, waiting):
+    answer = facts("Push to main", target="project")
+    learning = learner(
+        project, [answer], Talk().chat(), autonomous=everyone, agents={"chat": {"autonomous": True}}
+    )
+    await learning.run("distil", "chat")
+    assert len(queue(project)) == waiting and project.notes().exists() == everyone
+
+
 async def test_a_proposal_that_no_longer_fits_stays_in_the_queue(project):
     write(project.agent("chat"), {"MEMORY.md": "- Port 80\n"})
     await learner(project, [facts("Port 81", replaces="80")], Talk().chat()).run("distil", "chat")

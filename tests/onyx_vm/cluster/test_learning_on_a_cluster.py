@@ -1,16 +1,19 @@
 """Learning on Postgres, between machines that each have their own $ONYX_HOME."""
 
+import asyncio
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.learning import files_in, improve, learn_skill, put_skill
+from support.learning import Talk, files_in, improve, learn_skill, learner, put_skill
 from support.project import wait_until
 from support.sandbox import git
 from support.server import Reply, call
 from support.toolkit import write
 
 from harness.learned.history import PERSON, history, undo
+from harness.learning.review import queue
 from harness.memory.tool import edit_memory
 from harness.skills.library import load_library
 from onyx_vm.service import Onyx, StoreError, learning
@@ -121,6 +124,26 @@ def test_a_fork_names_each_machines_own_folder(on, project):
         here = on(machine)
         assert load_library(here).get("deploy").body().startswith(f"Run {here.skills}/deploy/run.sh\n")
         assert len(history(here)) == 2
+
+
+def test_every_file_of_a_fork_travels(on, project):
+    put_skill(project.path / ".agents/skills", "deploy", {"a.local.json": "1", "b.tmp": "2", "c": b"\0\xff"})
+    assert files_in(improve(on("a"), "deploy")) == files_in(on("b").skills / "deploy")
+
+
+@pytest.mark.anyio
+async def test_a_pass_that_another_machine_made_meanwhile_is_not_committed_again(on):
+    def answer(text):
+        return {"facts": [{"target": "project", "text": text}]}
+
+    def overtaken(request):
+        run = learner(on("b"), [answer("One")], Talk().chat()).run("distil", "chat")
+        ThreadPoolExecutor().submit(asyncio.run, run).result()
+        on("a")
+        return answer("The same, in other words")
+
+    outcome = await learner(on("a"), overtaken, Talk().chat()).run("distil", "chat")
+    assert outcome.status == "skipped" and [each["title"] for each in queue(on("b"))] == ["remember: One"]
 
 
 def test_the_profile_and_its_history_stay_on_their_machine(on):
