@@ -1,6 +1,9 @@
 from collections import Counter
 
+import pytest
 from support.server import Reply, Usage, call
+
+pytestmark = pytest.mark.usefixtures("in_process")
 
 
 def prompts(server, since=0):

@@ -8,6 +8,8 @@ from support.server import Reply, Usage, call
 
 from onyx_vm.service import Onyx, RetryUnanswered, Surroundings
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 FAIL = "raise ValueError('stop')"
 
 

@@ -8,6 +8,8 @@ from support.server import Reply, call
 
 from onyx_vm.service import Clock, Onyx, Surroundings
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 
 def test_a_retry_keeps_what_came_through_a_restart_and_a_dry_run_stops_at_the_next(project, server):
     source = """

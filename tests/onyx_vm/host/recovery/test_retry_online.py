@@ -6,6 +6,8 @@ import pytest
 from support.server import call
 from support.toolkit import loopback_site
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 
 def program(*lines):
     head = "; from onyx_vm import fetch, py, secret\n@program\nasync def main() -> None:\n"

@@ -1,6 +1,9 @@
 """A retry with new inputs, another model, or steps that it is told to do again."""
 
+import pytest
 from support.server import Failure
+
+pytestmark = pytest.mark.usefixtures("in_process")
 
 TICKETS = """
     @program
