@@ -122,7 +122,7 @@ class Rewinder:
                     await self.rewind(root, only_replaced=True)
                 elif unreached := self._in_root[root] & self.absent & ~self.replaced:
                     # The user gets back the work that this retry never came to, if it still fits.
-                    await self._apply(root, 0, unreached)
+                    await self._apply(root, 0, unreached, needs_ignored=False)
             except (HarnessError, OSError) as error:  # The run's outcome must still be recorded.
                 _log.warning("The output of the earlier run's steps is left as it is. %s", error)
         self.record()
@@ -148,8 +148,10 @@ class Rewinder:
     def _files(self, of: int) -> list[FileChange]:
         return [change for changed in self.in_order(of) for change in changed.files]
 
-    async def _apply(self, root: str, back: int, forward: int) -> list[str]:
+    async def _apply(self, root: str, back: int, forward: int, *, needs_ignored: bool = True) -> list[str]:
         aside = await self._set_aside(root, back, forward)
+        if aside and not needs_ignored:
+            aside.conflicts.clear()
         if conflicts := await self._write(root, reverse(self._files(back)), self._files(forward), aside):
             return conflicts
         self.absent = (self.absent | back) & ~forward

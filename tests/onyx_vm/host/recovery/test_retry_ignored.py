@@ -83,6 +83,15 @@ async def test_a_retry_that_fails_early_gives_it_back_and_a_prune_frees_it(proje
     assert project.onyx("runs", "prune", "--older-than", "0s").code == 0 and set_aside(home) == []
 
 
+async def test_a_retry_that_fails_early_gives_back_the_rest_although_an_ignored_file_is_in_the_way(
+    project, run
+):
+    later = "echo work > work; echo 1 >> a.log"
+    await run("true", later)
+    assert (await run("echo 2 > a.log; false", later)).status == "failed"
+    assert (text(project, "work"), text(project, "a.log")) == ("work\n", "2\n")
+
+
 async def test_removing_it_by_hand_answers_the_question(project, run):
     project.write("out/a.txt", "mine\n")
     await run("mkdir -p out; echo 1 >> out/a.txt")
