@@ -1,13 +1,9 @@
 """Retry: answer a new run's requests from an earlier run, where that is still right.
 
-Recorded results go back one at a time and in their first order, each once the guest is at rest, so that
-the program meets them as it did before. Live work begins only when none is left to hand back.
+Live work begins only when no recorded result is left to hand back.
 """
 
 import asyncio
-import heapq
-import itertools
-from collections.abc import Awaitable, Callable
 from decimal import Decimal
 from functools import partial
 from typing import cast
@@ -23,6 +19,7 @@ from onyx_vm.host.recovery.previous_run import PreviousRun
 from onyx_vm.host.recovery.project_state import ProjectState
 from onyx_vm.host.recovery.rewinding import Rewinder
 from onyx_vm.host.recovery.taking_over import COPIED_KINDS, TakeOver
+from onyx_vm.host.recovery.turns import Turns
 from onyx_vm.host.recovery.work import WORK_KINDS, Work
 from onyx_vm.host.recovery.worktrees import OldWorktrees
 from onyx_vm.host.step import Step, StepError
@@ -45,8 +42,6 @@ _STRUCTURE = (
 )
 _NOT_BEGUN = (Steer.kind, Paused.kind, *COPIED_KINDS)
 
-Action = Callable[[], Awaitable[None] | None]
-
 
 class Retry:
     def __init__(self, generation: Generation, previous: PreviousRun, plan: Plan | None = None) -> None:
@@ -64,14 +59,11 @@ class Retry:
         context.tracker.before_use = self._before_use
         self._early: list[Step[Body]] | None = []
         """The steps that were requested before it was known what has changed."""
-        self._due: list[tuple[int, int, Step[Body] | None, Action]] = []
-        self._order = itertools.count()
+        self._turns = Turns(context, self._release)
         self._live: list[tuple[Step[Body], TakeOver | None, str]] = []
         self._live_agents: set[str] = set()
-        self._position = 0
         self._has_news = False
         self._is_past_replay = False
-        self._is_busy = False
         self._is_cut_short = False
         """A dry run has stopped where live work would begin."""
 
@@ -93,13 +85,13 @@ class Retry:
         self._old_writes.recall(rows)
         self._live_agents |= {row.step for row in rows if row.kind == AgentStart.kind}
         self._has_news = any(row.kind in (AgentStart.kind, Began.kind) for row in rows)
-        self._push(0, None, partial(self._look_outside, rows))
+        self._turns.add(0, None, partial(self._look_outside, rows))
         delivered = {row.read(Message).at for row in rows if row.kind == Message.kind}
         for row in self.previous.messages:
             message = row.read(Message)
             message.at = message.at or row.time
             if message.at not in delivered:
-                self._push(row.seq, None, partial(self._tell, message))
+                self._turns.add(row.seq, None, partial(self._tell, message))
 
     async def _look_outside(self, rows: list[Row]) -> None:
         await self._outside.find(rows)
@@ -120,7 +112,7 @@ class Retry:
         if any(row.kind not in _NOT_BEGUN for row in step.rows or ()):
             step.live = not isinstance(body, _STRUCTURE)
             return self._generation.perform(step)
-        work = self.previous.take(body, self._position)
+        work = self.previous.take(body, self._turns.position)
         why = self._objection(step, work)
         if work and work.result and not why:
             step.at = work.result.read(Result).at or work.result.time
@@ -137,7 +129,7 @@ class Retry:
         if work and not work.redo and why == work.unusable:
             self._judge.in_replay.add(work)
             return self._replay(TakeOver(self._context, step, work), 0)
-        if not work and self._state.try_older_version(step, self._position):
+        if not work and self._state.try_older_version(step, self._turns.position):
             return None
         return self._run_anew(step, work, why)
 
@@ -188,12 +180,13 @@ class Retry:
         """An agent's calls of the program's functions are delivered again, one by one, then its result."""
         work = taking.work
         if index < len(work.callbacks):
-            self._at(work.callbacks[index].seq, taking.step, partial(self._call_back, taking, index))
+            self._turns.add(work.callbacks[index].seq, taking.step, partial(self._call_back, taking, index))
         elif work.unusable or work.result is None:
             last = max(row.seq for row in (work.request, *work.rows))
-            self._at(last, taking.step, partial(self._carry_on, taking))
+            self._turns.add(last, taking.step, partial(self._carry_on, taking))
         else:
-            self._at(work.result.seq, taking.step, partial(self._hand_back, taking))
+            self._turns.add(work.result.seq, taking.step, partial(self._hand_back, taking))
+        self.schedule()
 
     async def _call_back(self, taking: TakeOver, index: int) -> None:
         step, work = taking.step, taking.work
@@ -302,6 +295,8 @@ class Retry:
         self.schedule()
 
     def _release(self) -> None:
+        if self._plan:
+            return None
         live, self._live = self._live, []
         self._rewinder.record()
         self._is_past_replay |= bool(live) and self._has_news
@@ -340,34 +335,10 @@ class Retry:
         )
         return Failure.at("RetryUnanswered", message, source)
 
-    # The order of things
-
-    def _push(self, seq: int, step: Step[Body] | None, action: Action) -> None:
-        heapq.heappush(self._due, (seq, next(self._order), step, action))
-
-    def _at(self, seq: int, step: Step[Body], action: Action) -> None:
-        self._push(seq, step, action)
-        self.schedule()
-
     def schedule(self) -> None:
-        if not self._is_busy:
-            self._is_busy = True
-            self._context.guests.when_idle(self._advance)
+        self._turns.schedule()
 
-    def _advance(self) -> None:
-        if self._due:
-            self._position, _, step, action = heapq.heappop(self._due)
-            self._scheduler.in_background(self._act(step, action), step)
-        else:
-            self._is_busy = False
-            if self._plan is None:
-                self._release()
-
-    async def _act(self, step: Step[Body] | None, action: Action) -> None:
-        if (step is None or step.name in self._scheduler.steps) and (waiting := action()):
-            await waiting
-        self._is_busy = False
-        self.schedule()
+    # The end
 
     async def _finish(self) -> None:
         """The generation is over, and its steps have stopped."""
@@ -398,7 +369,7 @@ class Retry:
 
     def on_quiet(self) -> bool:
         """A dry run ends when only live work is left."""
-        if self._plan and not self._due:
+        if self._plan and not self._turns.due:
             self._is_cut_short = True
             if any(step.name in self._scheduler.steps for step, _, _ in self._live):
                 self._run.stop("completed")
