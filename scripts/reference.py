@@ -29,9 +29,8 @@ This page lists every `onyx` command with its arguments. `onyx COMMAND --help` p
 
 API_INTRO = """\
 This page lists every name that a program can import from `onyx_vm`. [Writing programs](programs.md)
-explains how they fit together, and what each option of an agent means. Money is in US dollars. A `Duration`
-is a number of seconds or a `timedelta`, a `PathLike` is a `str` or a `Path`, and a `Prompt` is text or a
-function that returns it."""
+explains how they fit together. Money is in US dollars. A `Duration` is a number of seconds or a `timedelta`,
+a `PathLike` is a `str` or a `Path`, and a `Prompt` is text or a function that returns it."""
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Row = tuple[str, str]

@@ -35,35 +35,62 @@ MAX_REFUSALS = 10
 
 
 class ProgramOptions(TypedDict, total=False):
-    """The options that `run` and `spawn` take for a call of a program."""
+    """The options that `run` and `spawn` take, for an agent or for a call of a program."""
 
     model: str | Sequence[str] | None
+    """`provider/model`, or a role such as "fast" or "deep". A role that is not configured means the default
+    model. Later models in a list are fallbacks. For a program, this is the default of its agents."""
     budget: float | None
+    """The most that it may spend, within its caller's budget. An agent's budget also covers what its
+    function tools start."""
     timeout: Duration | None
+    """How long it may work before it raises `AgentTimeout`. An agent's wait for its turn does not count."""
     on: str | None
+    """The pool of workers that runs its commands. All else stays with the run."""
     batch: bool | None
+    """Whether its model calls wait for the provider's batch API, at half price."""
 
 
 class AgentOptions(ProgramOptions, total=False):
-    """The options that `run` and `spawn` take for an agent, besides those of `ProgramOptions`."""
+    """The further options that `run` and `spawn` take for an agent."""
 
     type: str
+    """The default is "general". A "read" agent cannot write, "claude-code" and "codex" run those tools, and
+    any other type names an agent file."""
     max_steps: int | None
+    """The most model replies that it may use, 100 by default."""
     state: Sequence[State[Any] | Grant[Any]]
+    """The state that it may use."""
     tools: Sequence[str | Callable[..., Any]] | None
+    """Names of tools, and functions of the program. The default is `["*"]`, which is every available tool.
+    `[]` makes a plain model call."""
     cwd: PathLike | None
+    """The folder in which it works. It cannot write to the rest of the workspace."""
     system: str | None
+    """Its system prompt, which replaces Onyx's opening lines or follows an agent file's text."""
     attachments: Sequence[PathLike]
+    """Images, text files and PDFs to send with the prompt. A PDF goes as text, plus an image of each page
+    with a scan or picture, so charts drawn as lines are lost. A bad file raises `AgentFailed`."""
     images: Sequence[PathLike]
+    """Another name for `attachments`."""
     effort: str | None
+    """The reasoning effort: "low", "medium" or "high"."""
     temperature: float | None
+    """The sampling temperature, from 0 to 2."""
     memory: bool | None
+    """`True` gives it the `memory` tool. `False` withholds all memory and skills."""
     instructions: bool
+    """`False` withholds the project's instructions, such as `AGENTS.md`."""
     net: bool | Sequence[str] | None
+    """`False` takes the network from it, and a list leaves it only those hosts."""
     approve: Approve | None
+    """A function that allows or refuses each tool call that can write or run."""
     writable: Sequence[PathLike] | None
+    """The only paths that it may write."""
     hidden: Sequence[PathLike]
+    """Paths that it can neither read nor write."""
     follow_up: bool
+    """`True` continues the conversation of this program's last agent of that name, even if it failed."""
 
 
 class Handle(Generic[T_co]):
@@ -149,8 +176,9 @@ async def run(
 async def run(name: Any = None, **options: Any) -> Any:
     """Run one agent, or a call of a program, and return its result.
 
-    An agent's result is its text, or a value of the type `output`. `name` labels it in the trace, and may
-    repeat.
+    An agent's result is its text, or a value of the type `output`, which is anything that pydantic can
+    validate. The model has four attempts, and is told what was wrong. `name` labels the agent in the trace,
+    and may repeat.
     """
     return await _prepare(name, options)[1]
 

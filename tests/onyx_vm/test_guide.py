@@ -10,7 +10,8 @@ from onyx_vm.guide import authoring_guide
 def test_it_has_every_public_name_and_explains_every_option_of_an_agent():
     guide = authoring_guide()
     assert [name for name in onyx_vm.__all__ if not re.search(rf"(### |`){name}\b", guide)] == []
-    explained = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (.*?) \|", guide, re.MULTILINE)))
+    options = guide.partition("### ProgramOptions")[2].partition("### Call")[0]
+    explained = re.findall(r"^- `(\w+): .*?`: \S", options, re.MULTILINE)
     assert set(AgentOptions.__annotations__) - set(explained) == set()
 
 
