@@ -62,7 +62,7 @@ class Progress(Struct):
     seen: list[str] = []
     """Hashes of content already seen, so that a pass does not pay twice."""
     tasks: list[str] = []
-    """What the agent was asked in the turns already read, which shows that a task recurs."""
+    """What the agent was asked in the turns already read, which shows the scout that a task recurs."""
     version: Literal[1] = 1
 
 
@@ -119,8 +119,8 @@ class Work:
             raise Skipped("There are no transcripts to read.")
         limit, earlier = self.max_input_tokens // TOKENS_PER_MESSAGE, self.progress.tasks
         batch, offsets = await self.transcripts.read(self.agent, self.progress.offsets, limit)
-        latest = [*earlier, *(task for task in tasks(batch) if not find_fault(task))][-SHOWN_LINES:]
-        self.progress = replace(self.progress, offsets=offsets, tasks=latest)
+        asked = [task for task in tasks(batch) if not find_fault(task)] if self.name == "scout" else []
+        self.progress = replace(self.progress, offsets=offsets, tasks=[*earlier, *asked][-SHOWN_LINES:])
         if not batch:
             await self._commit([])
         if len(batch) >= limit:
@@ -165,16 +165,19 @@ class Work:
         await self._commit(found)
 
     def _tried(self, findings: list[Proposal]) -> list[Proposal]:
-        """A poisoned finding must not hold up the others, nor have the same transcript paid for again."""
-        trial, kept, refusals = Draft(self.project), [], []
+        """Those that are new, and would change something after the ones before them."""
+        trial, kept, refusals = Draft(self.project), {}, []
         for each in findings:
+            before = dict(trial.change.edits)
             try:
-                apply(each, trial, self.library)
-                kept.append(each)
-            except Poisoned as error:
+                if is_new(self.project, each):
+                    apply(each, trial, self.library)
+                if trial.change.edits != before:
+                    kept[each.key] = each
+            except Poisoned as error:  # It must not hold up the others, nor have this paid for again.
                 refusals.append(f"Refused a finding that holds {error.fault}.")
         self.report += refusals
-        return kept
+        return list(kept.values())
 
     def _needs_review(self, finding: Proposal) -> bool:
         match finding.action:
@@ -187,33 +190,25 @@ class Work:
         return True
 
     async def _commit(self, findings: list[Proposal]) -> None:
-        """Queue the findings, or apply them, in one change with the progress. Repeats are left out."""
+        """Queue the findings, or apply them, in one change with the progress."""
         if findings or self.progress != self._stored_progress:
             self.report += await asyncio.to_thread(self._write, findings)
             self._stored_progress = self.progress
 
     def _write(self, findings: list[Proposal]) -> list[str]:
-        new: dict[str, Proposal] = {}
         with changing(self.project, self.author, "") as draft:
             if (read_stored(self._progress_path, Progress) or Progress()) != self._stored_progress:
                 raise Skipped("Another machine made this pass meanwhile.")
             draft.put_bookkeeping(self._progress_path, encode(self.progress))
-            change, lines = draft.change, []
-            for each in findings:
-                if each.key in new or not is_new(self.project, each):
-                    continue
-                waits = self._needs_review(each)
-                trial = Draft(self.project) if waits else draft
-                before = dict(trial.change.edits)
-                apply(each, trial, self.library)
-                if trial.change.edits == before:
-                    continue
-                new[each.key] = each
-                if waits:
-                    lines.append(f"Proposed: {each.title} (`onyx learn show {propose(draft, each)}`)")
-                else:
-                    lines.append(f"Applied: {each.title} (`onyx learn undo {change.id}`)")
-                    change.keys.append(each.key)
-            change.title = "; ".join(new[key].title for key in change.keys)
-            change.evidence = "\n".join(filter(None, (new[key].evidence for key in change.keys)))
-        return lines
+            waiting = [each for each in findings if self._needs_review(each)]
+            applied, change = [each for each in findings if each not in waiting], draft.change
+            for each in waiting:
+                propose(draft, each)
+            for each in applied:
+                apply(each, draft, self.library)
+            change.keys, change.title = [it.key for it in applied], "; ".join(it.title for it in applied)
+            change.evidence = "\n".join(each.evidence for each in applied if each.evidence)
+        return [
+            *(f"Proposed: {each.title} (`onyx learn show {each.id}`)" for each in waiting),
+            *(f"Applied: {each.title} (`onyx learn undo {change.id}`)" for each in applied),
+        ]

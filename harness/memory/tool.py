@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from harness.errors import ToolError
-from harness.learned.changes import changing, settle
+from harness.learned.changes import Draft, changing, settle
 from harness.learned.files import File, encode, prompt_text
 from harness.learned.folders import CHAT, INSTRUCTIONS, UNNAMED, Project, Target, profile_path
 from harness.learned.proposals import Proposal, Remember, is_new, proposals
@@ -42,9 +42,11 @@ def memory_tool(project: Project, agent: str | None) -> Tool:
         author, owner = f"agent {agent}" if agent else "an unnamed agent", _owner(agent)
         old, text = _checked(action, old, text)
         with changing(project, author, _title(action, old, text)) as draft:
-            own, shared = Notes(draft, owner, target), Notes(draft, owner, "project")
+            own, shared = Notes(draft, owner, target), Notes(Draft(project), owner, "project")
             corrects = target == "notes" and not own.has(old) and shared.has(old)
             is_news = bool(text) and (owner, target) == (CHAT, "notes") and not shared.holds(text)
+            if corrects:
+                shared.edit(old, text)  # Only a trial, which refuses what could not be approved.
             if text or not corrects:
                 _edit(own, "" if corrects else old, text)
             outcome, title = _outcome(own), f"remember: {text}" if text else f"forget: {old}"

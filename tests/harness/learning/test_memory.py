@@ -115,6 +115,8 @@ async def test_what_the_chat_saves_is_its_own_until_a_person_approves_it(project
 async def test_an_agent_can_only_propose_a_change_to_the_projects_notes(project, agent):
     write(project.agent("general"), {"MEMORY.md": "- Uses npm\n- The port is 80\n"})
     memory = memory_tool(project, agent).function
+    with pytest.raises(ToolError, match="2 entries hold"):
+        await memory({"action": "remove", "old": "s"})
     await memory({"action": "replace", "old": "npm", "text": "Uses yarn"})
     await memory({"action": "remove", "old": "port"})
     with pytest.raises(ToolError, match="Wrong arguments"):

@@ -125,6 +125,15 @@ async def test_a_poisoned_fact_is_refused_and_a_full_memory_goes_back_to_the_mod
     assert notes(project) == "- Brief\n- A new fact\n"
 
 
+async def test_a_fact_that_needs_the_room_made_by_another_is_proposed_with_it(project):
+    write(project.agent("chat"), {"MEMORY.md": f"- Wordy {'x' * 3985}\n"})
+    answer = {"facts": facts("Brief", replaces="Wordy")["facts"] + facts("A new fact")["facts"]}
+    assert (await learner(project, [answer], Talk().chat()).run("distil", "chat")).status == "done"
+    for each in queue(project):
+        approve(project, each["id"])
+    assert notes(project) == "- Brief\n- A new fact\n"
+
+
 async def test_new_things_wait_for_review_unless_autonomous(project):
     talk = Talk().chat()
     learning = learner(project, [facts("One", "Two", "one", "Three"), lessons(RELEASE), facts("One")], talk)
