@@ -100,6 +100,11 @@ def has_marker(text: str) -> bool:
     return "[redacted" in text and bool(_MARKER.search(text))
 
 
+def hides_secret(text: str) -> bool:
+    """Whether one of its markers stands for a value, and is not only quoted."""
+    return "[redacted" in text and any(_is_known(found[2]) for found in _MARKER.finditer(text))
+
+
 def unmask(text: str, original: str, what: str, *, by_model: bool = False) -> str:
     """Put back each hidden value that `original`, the text being replaced, holds too.
 

@@ -12,7 +12,7 @@ from harness.events import ToolEnd, ToolStart
 from harness.loop.tokens import IMAGE, clip, entry_size
 from harness.messages import Assistant, ToolCall, ToolResult, storable
 from harness.pairing import interrupted, unanswered
-from harness.redaction import mask_for_model
+from harness.redaction import hides_secret, mask_for_model
 from harness.schemas import sample_arguments, unstring
 from harness.session import Session
 from harness.tools.base import Tool, ToolOutput
@@ -24,6 +24,10 @@ MOST_TOKENS, LEAST_TOKENS = 50_000, 100
 _ADVICE = (
     " The result was too large. To see that part, ask for less at a time: "
     "use offset and limit, narrow the query, or send the output to a file and read that in pieces."
+)
+_MARKERS = (
+    "\n[Each `redacted` marker hides a secret from you. The file holds the real value, so no search or "
+    "command finds the marker. A file tool can write a marker back to the file that it came from.]"
 )
 _NOT_RUN = {
     "length": "Not run, and nothing was changed: your reply was cut off at the output limit. "
@@ -54,6 +58,7 @@ class ToolRunner:
         self.errors = 0
         self._session = session
         self._window = window
+        self._explained_markers = False
         self._tools: dict[str, Tool] = {}
         for tool in tools:
             if tool.name in self._tools:
@@ -124,6 +129,8 @@ class ToolRunner:
         tokens = max(min(room, int(self._window * RESULT_SHARE), MOST_TOKENS), LEAST_TOKENS)
         # Redact first: the cut could leave half a key, which nothing would recognise.
         text = storable(clip(mask_for_model(output.text), tokens, _ADVICE))
+        if not (self._explained_markers or output.is_error) and hides_secret(text):
+            text, self._explained_markers = text + _MARKERS, True
         images = output.images[: max(tokens // IMAGE.estimate, 1)]
         if len(images) < len(output.images):
             text += f"\n[Only {len(images)} of {len(output.images)} images fit. Ask for fewer at a time.]"

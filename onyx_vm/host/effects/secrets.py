@@ -19,7 +19,8 @@ def misplaced(body: Body, data: bytes, token: str) -> str | None:
 def refusal(text: str, token: str) -> str | None:
     for name in secrets.names_in(text, token):
         return (
-            f'secret("{name}") cannot be used here. It works only in fetch() and as a variable: '
+            f'secret("{name}") cannot be used here: no agent, file or state may have it. '
+            "Only the program's own code can use it, in fetch() or as a variable: "
             f'sh("… ${name}", env={{"{name}": secret("{name}")}}).'
         )
     return None

@@ -171,7 +171,7 @@ async def test_results_are_redacted_and_safe_to_store(monkeypatch):
     agent = Agent(scripted_model([call("leak"), "done"]), tools=[leak])
     await agent.run("half a pair: \udc80")
     result = results_of(agent)[0]
-    assert (result.text, result.images) == ("[redacted ACME_API_KEY] \ufffd ?", (picture,))
+    assert (result.text.splitlines()[0], result.images) == ("[redacted ACME_API_KEY] \ufffd ?", (picture,))
     assert agent.session.entries[0].text == "half a pair: ?"
 
 

@@ -41,7 +41,7 @@ async def main() -> str:
     done = project.run(source)
     assert project.onyx("trace", "last", "--html", "page.html").code == 0
     shown = server.requests[-1].results[0]
-    assert "DEBUG=1" in shown and "POSTGRES_DB=shop_test" in shown and shown.endswith("\n1")
+    assert "DEBUG=1" in shown and "POSTGRES_DB=shop_test" in shown and "\n1\n[Each" in shown
     assert "STRIPE_KEY='[redacted STRIPE_KEY]'" in shown
     page = project.path / "page.html"
     texts = [
