@@ -52,18 +52,24 @@ class PreviousRun:
     def _add_older_runs(self, redo: set[str]) -> None:
         """A retry that stopped early must not cost the work that lay beyond that point."""
         record, last_seq = self.record, self.journals[self.record.id][-1].seq
+        runs = [list(self.work.values())]
         while record.status != "completed" and record.launch.retry_of and len(self.journals) < MAX_RUNS:
             if (older := get_run(self._store, record.launch.retry_of)) is None:
                 break
             rows = self.journals[older.id] = read_rows(self._store, older.number, older.first_seq)
             for row in rows:
                 row.seq += last_seq
-            works = works_of(older, rows, {*redo, *record.launch.redo})
-            for work in _never_reached(works, list(self.work.values())):
-                work.key = f"{work.step}@{older.id}"
-                self.work[work.key] = work
-            self._superseded += [work for work in works if self.work.get(work.key) is not work]
+            redo = {*redo, *record.launch.redo}
+            runs.append(works_of(older, rows, redo))
             record, last_seq = older, rows[-1].seq
+        # From the oldest on, so that what one retry has replaced stays so for all later ones.
+        standing: list[Work] = []
+        for works in reversed(runs):
+            standing = [*works, *_never_reached(standing, works)]
+        for work in standing[len(runs[0]) :]:
+            work.key = f"{work.step}@{work.run}"
+            self.work[work.key] = work
+        self._superseded = [work for works in runs for work in works if self.work.get(work.key) is not work]
 
     def recall(self, rows: list[Row], not_begun: Collection[str]) -> None:
         """Match again what the new run had matched. Rows of the kinds `not_begun` decide nothing."""

@@ -248,6 +248,14 @@ def test_a_retry_that_fails_early_loses_no_later_work(project, server):
     assert ran(project) == ["sh"]
 
 
+def test_a_step_that_was_replaced_two_retries_ago_is_not_taken_for_done(project):
+    source = f"\n@program\nasync def main() -> None:\n    await sh('echo old > a')\n    {FAIL}"
+    project.run(source)
+    retry(project, source.replace("old", "new"))
+    retry(project, source.replace("old", "new").replace(FAIL, f"await sh('true'); {FAIL}"))
+    assert retry(project, source.replace(FAIL, "")).code == 0 and text(project, "a") == "old\n"
+
+
 def test_the_output_of_a_removed_step_stays(project):
     source = """
         @program
