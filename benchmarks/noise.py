@@ -24,6 +24,8 @@ class Machine:
     """How much slower each run is than the one before."""
     outliers: float = 0
     """The share of runs that something else slows down by 15 to 60%."""
+    harm: float = 0
+    """The ideas that are not good lose up to this share."""
     rounded: Callable[[float], float] = float
 
 
@@ -36,6 +38,8 @@ MACHINES = {
     "slowing, with outliers": Machine(drift=0.003, outliers=0.05),
     "1 run in 3 is an outlier": Machine(outliers=1 / 3),
     "rounded to steps of 3": Machine(rounded=lambda value: 3 * round(value / 3)),
+    "other ideas lose up to 6%": Machine(harm=0.06),
+    "other ideas lose up to 30%": Machine(harm=0.3),
 }
 
 
@@ -54,7 +58,7 @@ async def night(machine: Machine, good_ideas: int, rng: random.Random, counts: C
     good = rng.sample(range(IDEAS), good_ideas)
     for number in range(IDEAS):
         idea, kind = str(number), "good" if number in good else "useless"
-        times[idea] = times[best] * (1 - GAIN if number in good else 1)
+        times[idea] = times[best] * (1 - GAIN if number in good else 1 + rng.uniform(0, machine.harm))
         comparison = await evidence.compare(best, idea, await measure(idea))
         counts[kind] += 1
         if comparison.wins:

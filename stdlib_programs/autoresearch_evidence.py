@@ -1,8 +1,8 @@
 """Decides from measurements whether a change is a gain or noise. It runs nothing itself.
 
-An idea is measured once, and compared with the latest runs of the best version. One that looks better is
-measured again in pairs with the best, so that drift hits both alike. Each pair adds to a score (a sequential
-probability ratio test) until that is high or low enough. benchmarks/noise.py measures how often this errs.
+An idea is measured once, and compared with the latest runs at the best version's level. One that looks
+better is measured again in pairs with the best, so that drift hits both alike. Each pair adds to a score (a
+sequential probability ratio test) until that is high or low enough. benchmarks/noise.py counts the errors.
 """
 
 import math
@@ -19,17 +19,17 @@ EXACT_RUNS, EXACT_DIGITS = 3, 4
 """So many equal runs show that there is no noise, unless the metric has fewer digits: those tie by chance."""
 RECENT_RUNS, RECENT_STEPS = 3, 30
 STALE_AFTER = 6
-"""Ideas after which the best is run again, because the machine may have drifted."""
+"""Clear losers in a row after which the best is run again, because the machine may have slowed."""
 TRIM = 4
 """A step of more than so many median steps is an outlier."""
-OFTEN = 0.15
-"""Where this share of runs is disturbed, an idea that loses gets a second run."""
-FINAL_PAIRS = {5: 2.776, 15: 2.145}
-"""Each number of pairs with Student's t for 95%. The second is used if the first shows no gain."""
+FINAL_PAIRS = {5: 2.776, 8: 2.365, 15: 2.145}
+"""Each number of pairs with Student's t for 95%. The next is used while they show no gain."""
 
 # These are in standard deviations of one run.
 PROMISING = 1.3
 WITHIN_NOISE = 2.0
+FAR_WORSE = 3.0
+"""Such a run may have been disturbed, so the idea gets a second."""
 OUTLIER = 3.5
 """No pair counts for more than this, so one disturbed run decides nothing."""
 HURDLE = 1.3
@@ -74,13 +74,18 @@ class Evidence:
     """Of the best version."""
     steps: list[float] = field(default_factory=list)
     """Differences between one run and the next of the same version. Slow drift hardly shows in them."""
-    ideas_since_run: int = 0
-    disturbed: list[bool] = field(default_factory=list)
-    """For each run of a best version, whether it was far worse than the others."""
+    levels: list[float] = field(default_factory=list)
+    """Those runs, and the runs of ideas that changed little. They show drift at no cost."""
+    losers_in_a_row: int = 0
 
     @property
     def best(self) -> float:
         return statistics.median(self.runs[-RECENT_RUNS:])
+
+    @property
+    def level(self) -> float:
+        """What the best version would measure now."""
+        return statistics.median(self.levels[-RECENT_RUNS:])
 
     @property
     def noise(self) -> float:
@@ -92,8 +97,11 @@ class Evidence:
         return float(f"{old - new if self.lower_is_better else new - old:.12g}")
 
     def is_promising(self, value: float) -> bool:
-        gain = max(self.gain(self.best, value), self.gain(self.runs[-1], value))
+        gain = max(self.gain(self.level, value), self.gain(self.runs[-1], value))
         return gain > self.min_gain + PROMISING * self.noise
+
+    def is_far_worse(self, value: float) -> bool:
+        return self.gain(self.level, value) < -FAR_WORSE * self.noise
 
     async def learn(self, baseline: str, first: float) -> None:
         self.runs = [first]
@@ -103,16 +111,16 @@ class Evidence:
         # One outlier spoils two steps, which among so few would pass for noise.
         middle = statistics.median(self.runs)
         limit = 2 * TRIM * statistics.median(abs(run - middle) for run in self.runs) or math.inf
-        self.disturbed = [self.gain(middle, run) < -limit for run in self.runs]
         self.runs = [run for run in self.runs if abs(run - middle) <= limit]
         self.steps = [later - earlier for earlier, later in pairwise(self.runs)]
+        self.levels = list(self.runs)
 
     async def run_best(self, best: str) -> float:
         value = await self.measure(best)
-        self.disturbed.append(self.gain(self.best, value) < -TRIM * self.noise)
         self.steps.append(value - self.runs[-1])
         self.runs.append(value)
-        self.ideas_since_run = 0
+        self.levels.append(value)
+        self.losers_in_a_row = 0
         return value
 
     async def run_pair(self, best: str, change: str, number: int) -> tuple[float, float]:
@@ -127,15 +135,17 @@ class Evidence:
         if not self.noise:
             gain = self.gain(self.best, first)
             return Comparison(gain > self.min_gain, first, gain, near_miss=0 < gain <= self.min_gain)
-        self.ideas_since_run += 1
-        if self.ideas_since_run >= STALE_AFTER and not self.is_promising(first):
-            await self.run_best(best)
-        if statistics.fmean(self.disturbed[-RECENT_STEPS:]) >= OFTEN and not self.is_promising(first):
+        if self.is_far_worse(first) and not self.is_promising(first):
             again = await self.measure(change)
-            first = again if self.gain(first, again) > TRIM * self.noise / 2 else first
+            first = again if self.gain(first, again) > WITHIN_NOISE * self.noise else first
+        self.losers_in_a_row = self.losers_in_a_row + 1 if self.is_far_worse(first) else 0
+        if self.losers_in_a_row >= STALE_AFTER:
+            await self.run_best(best)
         if self.is_promising(first):
             return await self.confirm(best, change)
-        gain = self.gain(self.best, first)
+        gain = self.gain(self.level, first)
+        if abs(gain) <= FAR_WORSE * self.noise:
+            self.levels.append(first)
         return Comparison(False, first, gain, near_miss=gain > -WITHIN_NOISE * self.noise)
 
     async def confirm(self, best: str, change: str) -> Comparison:
@@ -154,8 +164,8 @@ class Evidence:
     def score(self, pairs: list[tuple[float, float]]) -> float:
         noise, score = self.noise or math.ulp(1), 0.0
         for old, new in pairs:
-            # Beating a disturbed run proves nothing, so a gain is bounded by the best's other late runs.
-            bound = min(self.gain(run, new) for run in self.runs[-len(pairs) - 2 :]) + SLACK * noise
+            # Beating a disturbed run proves nothing, so a gain is bounded by the other late ones.
+            bound = min(self.gain(run, new) for run in self.levels[-len(pairs) - 2 :]) + SLACK * noise
             size = (min(self.gain(old, new), bound) - self.min_gain) / noise
             # A great loss, after a promising first run, is more likely an outlier than the truth.
             score += min(size, OUTLIER) - HURDLE if size > -OUTLIER else REJECT / 2
@@ -179,7 +189,7 @@ class Evidence:
         own = deviation([later - earlier for earlier, later in pairwise(runs)])
         if ratio > 0 and (own < self.noise * math.sqrt(ratio)) == (ratio < 1):
             self.steps = [step * ratio for step in self.steps]
-        self.runs, self.ideas_since_run = runs, 0
+        self.runs, self.levels, self.losers_in_a_row = runs, list(runs), 0
 
     async def final_gain(self, baseline: str, best: str) -> Gain:
         """From fresh runs, since those that chose the winners flatter them."""
