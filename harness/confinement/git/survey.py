@@ -1,6 +1,7 @@
 """Finds the checkouts and git folders under a folder, whose hooks and settings the guard then checks."""
 
 import contextlib
+import hashlib
 import os
 import re
 import time
@@ -159,10 +160,21 @@ def _gitlinks_in(index: bytes) -> Iterable[str]:
     """Reads the index for both lengths of hash. A wrong guess only gives paths that do not exist."""
     if len(index) < 12 or GITLINK_MODE not in index:
         return []
-    return [os.fsdecode(path) for size in (20, 32) for path in _entries(index, size)]
+    entries = (entry for size in (20, 32) for entry in _entries(index, size))
+    return [os.fsdecode(path) for mode, path in entries if mode == GITLINK_MODE]
 
 
-def _entries(index: bytes, hash_size: int) -> Iterator[bytes]:
+def names_in_index(git_folder: str, max_bytes: int) -> list[bytes] | None:
+    """None unless the index is one file of at most that size, with SHA-1 hashes."""
+    index = read_bytes(f"{git_folder}/index", max_bytes)
+    is_whole = len(index) > 32 and hashlib.sha1(index[:-20], usedforsecurity=False).digest() == index[-20:]
+    if not is_whole or any(name.startswith("sharedindex.") for name in names_in(git_folder)):
+        return None
+    return [path for _, path in _entries(index, 20)]
+
+
+def _entries(index: bytes, hash_size: int) -> Iterator[tuple[bytes, bytes]]:
+    """The mode and path of each."""
     compressed, at, path = index[7] == 4, 12, b""
     for _ in range(int.from_bytes(index[8:12], "big")):
         flags = at + 40 + hash_size
@@ -180,6 +192,5 @@ def _entries(index: bytes, hash_size: int) -> Iterator[bytes]:
         if end < 0:
             return
         path = (kept + index[start:end])[:4096]
-        if index[at + 24 : at + 28] == GITLINK_MODE:
-            yield path
+        yield index[at + 24 : at + 28], path
         at = end + 1 if compressed else at + (end - at + 8) // 8 * 8

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+from harness.confinement.git.survey import names_in_index
 from harness.confinement.rules import Access as Allowed
 from onyx_vm.host.environment import Environment
 from onyx_vm.host.step import Step
@@ -22,6 +23,8 @@ from onyx_vm.snapshots.merging import SQLITE_PARTS
 from onyx_vm.snapshots.scanner import Scanner, inside
 
 MAX_AGE_SECONDS = 0.02
+SMALL_INDEX_BYTES = 300_000
+"""Up to this size, reading an index takes less time than starting git."""
 
 
 @dataclass(eq=False)
@@ -63,6 +66,8 @@ class WatchedTree:
         self._began = self._ended = 0.0
         self._indexes: dict[str, tuple[object, set[str]]] = {}
         """For each checkout, the state of its index, and the ignored files that it tracked then."""
+        self._questions: dict[str, tuple[list[bytes], dict[str, str]]] = {}
+        """The names in that index, and the versions of the ignore files."""
 
     async def before_write(self, only: str = "") -> None:
         async with self._lock:
@@ -101,8 +106,19 @@ class WatchedTree:
             with contextlib.suppress(OSError):
                 info = os.stat(f"{git_folder}/index")
                 if (state := (info.st_mtime_ns, info.st_size)) != self._indexes.get(folder, (None,))[0]:
-                    self._indexes[folder] = state, await git.tracked_but_ignored(self._workspace, folder)
+                    self._indexes[folder] = state, await self._ask_git(folder, git_folder)
         return self.scanner.track({path for _, paths in self._indexes.values() for path in paths})
+
+    async def _ask_git(self, folder: str, git_folder: str) -> set[str]:
+        """Most git commands rewrite the index but keep its names, and then the last answer holds."""
+        if (names := names_in_index(git_folder, SMALL_INDEX_BYTES)) is None:
+            self._questions.pop(folder, None)
+        else:
+            rules = {path: id for path, id in self.scanner.files.items() if path.endswith(".gitignore")}
+            before, self._questions[folder] = self._questions.get(folder), (names, rules)
+            if before == (names, rules) and folder in self._indexes:
+                return self._indexes[folder][1]
+        return await git.tracked_but_ignored(self._workspace, folder)
 
     def _attribute(self, changes: list[FileChange], moved_head: bool) -> None:
         commands = tuple(each for each in self.writers if not each.path)
