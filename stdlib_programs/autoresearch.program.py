@@ -51,13 +51,16 @@ async def autoresearch(
 ) -> Summary:
     """Improve a metric by experiments: keep each change that beats the best, and undo the others."""
     lower = direction.startswith("min")
-    problem = Problem(command, metric, lower, min_gain, timeout, goal, remote, pool, check, holdout, review)
+    has_holdout = bool(holdout or listed(holdout_files))
+    problem = Problem(
+        command, metric, lower, min_gain, timeout, goal, remote, pool, check, holdout, review, has_holdout
+    )
     slots = listed(devices) or [""] * (parallel or 1)
     if len(slots) < (parallel or 1) or (remote and pool):
         raise InvalidProgram("Give a device for each parallel idea, and only one of remote= and pool=.")
     await require(*await needs(problem))
 
-    repository = await open_repository(listed(editable), tag, listed(holdout_files))
+    repository = await open_repository(listed(editable), tag, listed(holdout_files), has_holdout)
     results = await Results.open(problem, repository.tag, history, repository.tracks_results)
     runner = Runner(
         problem, repository, repository.checkout, None if copy is None else listed(copy), slots[0]
@@ -132,7 +135,7 @@ class Search:
             runners = await open_runners(
                 problem, repository, copy, devices[: 1 if takes_turns else count], stack
             )
-            if repository.holdout_files or problem.holdout:
+            if problem.withholds_logs:
                 repository.hidden += [each.checkout.path for each in runners if each.checkout.path != "."]
             self.judge.runner = runners[0]
             for done in range(0, count, len(trees)):
@@ -175,7 +178,7 @@ class Search:
             prompt=prompt,
             cwd=attempt.tree.path,
             writable=["."],
-            hidden=self.repository.hidden,
+            hidden=await self.repository.hidden_now(),
             max_steps=AGENT_STEPS,
             follow_up=True,
         )
@@ -196,7 +199,7 @@ class Search:
     async def mend(self, attempt: Attempt) -> None:
         if (crashed := attempt.trial) and crashed.status == "crash":
             try:
-                await self.ask(attempt, mend_prompt(crashed))
+                await self.ask(attempt, mend_prompt(self.problem, crashed))
             except AgentError as error:
                 crashed.note += f", and it was not mended: {error}"
             else:

@@ -13,13 +13,17 @@ from datetime import datetime
 from autoresearch_combine_sh import SCRIPT as COMBINE
 from autoresearch_commit_sh import SCRIPT as COMMIT
 from autoresearch_prelude_sh import SCRIPT as PRELUDE
-from autoresearch_records import FOLDER, one_line
+from autoresearch_records import FOLDER, WITHHELD, one_line
 from autoresearch_show_sh import SCRIPT as SHOW
 from autoresearch_unlock_sh import SCRIPT as UNLOCK
+from autoresearch_written_sh import SCRIPT as WRITTEN
 
 from onyx_vm import CommandFailed, CommandInterrupted, InvalidProgram, Worktree, files, sh, worktree
 
 NAME_TAKEN_STATUS = 43
+
+MARK = f"{WITHHELD}/began"
+MAX_HIDDEN = 200
 
 
 class Outage(Exception):
@@ -64,19 +68,18 @@ class Checkout:
     outputs: list[str]
     """Tracked files that the command itself writes, such as a lock file."""
 
-    async def show(self, commit: str, advance: bool = False) -> None:
-        """Check out the commit's files. Unexpected changes may be the user's, so they are stashed."""
+    async def show(self, commit: str, advance: bool = False) -> list[str] | None:
+        """Check out the commit's files. Returns those here that had been changed, unless a kill hid that.
+
+        The changes may be the user's, so they are stashed.
+        """
         arguments = (self.branch, self.head, self.shown, commit, "yes" if advance else "")
-        if await git(SHOW, *arguments, *self.not_outputs(), cwd=self.path):
+        printed = await git(SHOW, *arguments, *excluding(self.outputs), cwd=self.path)
+        events, *changed = printed.split("\n")
+        if "stashed" in events:
             print("Changes to tracked files were undone. `git stash list` has them.")
         self.shown, self.head = commit, commit if advance else self.head
-
-    async def changed(self) -> list[str]:
-        script = 'git diff --relative --name-only "$@"'
-        return (await git(script, self.shown, "--", ".", *self.not_outputs(), cwd=self.path)).splitlines()
-
-    def not_outputs(self) -> list[str]:
-        return excluding(self.outputs)
+        return None if "killed" in events else changed
 
 
 def excluding(paths: list[str]) -> list[str]:
@@ -110,8 +113,11 @@ class Repository:
         return self.checkout.branch
 
     async def hide(self, patterns: list[str]) -> None:
-        """Keep these files from the agents. If git has ever had one of them, that takes hiding git too."""
-        self.hidden.append(f"{self.folder}/{FOLDER}/holdout.log")
+        """Keep these files and all logs from agents. If git has ever had one, that takes hiding git too."""
+        # Earlier runs have logs and reports there too.
+        earlier = (await git(f"[ ! -d {FOLDER} ] || ls {FOLDER}")).splitlines()
+        logs = dict.fromkeys([posixpath.basename(WITHHELD), "run.log", "check.log", "holdout.log", *earlier])
+        self.hidden += [f"{self.folder}/{FOLDER}/{name}" for name in logs]
         for pattern in patterns:
             if not (found := [pattern] if await files.exists(pattern) else await files.glob(pattern)):
                 raise InvalidProgram(f"holdout_files={pattern} matches no file.")
@@ -124,6 +130,18 @@ class Repository:
             self.hidden.append(await git('cd "$(git rev-parse --git-path objects)"; pwd -P'))
             self.hides_git = True
 
+    async def watch_outputs(self) -> None:
+        """From now on, a file that a command writes in the checkout may hold something of the holdout."""
+        if self.hidden:
+            await git(f"mkdir -p {WITHHELD}; : >{MARK}")
+
+    async def hidden_now(self) -> list[str]:
+        """With the untracked files and folders that were written since."""
+        written = (await git(WRITTEN, MARK)).splitlines() if self.hidden else []
+        if len(written) > MAX_HIDDEN:
+            written = sorted({path.partition("/")[0] for path in written})
+        return [*self.hidden, *(f"{self.folder}/{name}" for name in written)]
+
     async def undo_setup(self) -> None:
         await git('git symbolic-ref HEAD "refs/heads/$1"; git update-ref HEAD "$2"', self.branch, self.best)
         await self.checkout.show(self.best)
@@ -134,7 +152,9 @@ class Repository:
         return [name for name in names if not name.startswith(".onyx/") and "__pycache__" not in name]
 
 
-async def open_repository(editable: list[str], tag: str | None, holdout_files: list[str]) -> Repository:
+async def open_repository(
+    editable: list[str], tag: str | None, holdout_files: list[str], has_holdout: bool
+) -> Repository:
     """Refuse a tree that is not clean, and make the run's branch."""
     try:
         head, folder, host = (await git("git rev-parse --verify HEAD; pwd -P; uname -n")).splitlines()
@@ -150,6 +170,7 @@ async def open_repository(editable: list[str], tag: str | None, holdout_files: l
         raise InvalidProgram(f"editable={','.join(editable)} matches no tracked file. Name those to work on.")
     script = "git for-each-ref --format='%(refname)' refs/heads/autoresearch; git ls-files results.tsv"
     used = (await git(f"{script}; [ ! -d {FOLDER} ] || ls {FOLDER}")).splitlines()
+    used.append(posixpath.basename(WITHHELD))
     today = datetime.now()
     wanted = tag or f"{today:%b}{today.day}".lower()
     tags = [wanted, *(f"{wanted}-{number}" for number in range(2, len(used) + 2))]
@@ -166,7 +187,8 @@ async def open_repository(editable: list[str], tag: str | None, holdout_files: l
         Checkout(".", branch, head, head, []),
         head,
     )
-    await repository.hide(holdout_files)
+    if has_holdout:
+        await repository.hide(holdout_files)
     await git(f'git checkout -q -B "$1"; mkdir -p {FOLDER}; echo "*" >{FOLDER}/.gitignore', branch)
     return repository
 
@@ -209,11 +231,9 @@ class EditTree:
         outputs = [path for path in repository.checkout.outputs if path not in repository.editable_files]
         left_alone = excluding([*self.supplied, *repository.holdout_files, *outputs])
         arguments = (repository.best, unless_like or repository.best, one_line(idea) or "Experiment", refs)
-        commit = await git(COMMIT, *arguments, "\n".join(repository.editable), *left_alone, cwd=self.path)
-        others = [f":(exclude){pattern}" for pattern in repository.editable]
-        script = 'git diff --relative --name-only --no-renames "$@"'
-        protected = await git(script, repository.best, commit, "--", ".", *others) if commit else ""
-        return commit or None, protected.splitlines()
+        printed = await git(COMMIT, *arguments, "\n".join(repository.editable), *left_alone, cwd=self.path)
+        commit, *protected = printed.split("\n")
+        return commit or None, protected
 
     async def combine(self, idea: str, commits: list[str]) -> str | None:
         """The changes of these commits on top of the best, unless they conflict."""

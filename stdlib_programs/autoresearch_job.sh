@@ -8,17 +8,17 @@ command=$1 metric=$2 device=$3 log=.onyx/autoresearch/$4; shift 4
 [ -z "$device" ] || export CUDA_VISIBLE_DEVICES="$device"
 # Python would miss an edit that keeps a file's size and comes within the same second.
 for folder; do rm -f "$folder"/__pycache__/*.pyc; done
-mkdir -p .onyx/autoresearch && : >"$log" || exit 255
+{ [ -d "${log%/*}" ] || mkdir -p "${log%/*}"; } && : >"$log" || exit 255
 TIMEFORMAT=%3R
 seconds=$({ time bash -c "$command" >"$log" 2>&1 </dev/null; } 2>&1); code=$?
 export LC_ALL=C
-frames() { sed $'s/\r*$//; s/.*\r//' "$log"; }
+frames=$'s/\r*$//; s/.*\r//'
 if [ "$metric" = wall_time ]; then
     seconds=${seconds##*$'\n'}
     printf '1\nwall_time: %s\n' "${seconds/,/.}"
 else
-    frames | sed $'s/\e\\[[0-9;?]*[a-zA-Z]//g' | grep -aoE "${metric}[\"']?[[:blank:]]*[:=]" | wc -l
-    frames | grep -aF -e "$metric" -e peak_vram_mb | tail -n 100 | cut -c 1-4000
+    sed "$frames"$'; s/\e\\[[0-9;?]*[a-zA-Z]//g' "$log" | grep -aoE "${metric}[\"']?[[:blank:]]*[:=]" | wc -l
+    sed "$frames" "$log" | grep -aF -e "$metric" -e peak_vram_mb | tail -n 100 | cut -c 1-4000
 fi
-frames | tail -n 50 | cut -c 1-400 >&2
+tail -n 50 "$log" | sed "$frames" | cut -c 1-400 >&2
 exit $((code == 255 ? 1 : code))

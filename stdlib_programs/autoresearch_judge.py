@@ -76,6 +76,7 @@ class Judge:
     async def baseline(self) -> Trial:
         """Try every command on the baseline, and learn the noise."""
         best, measured = self.repository.best, await self.first_run()
+        await self.repository.watch_outputs()
         if self.problem.check:
             checked = await with_retries(self.check.measure_baseline, waits=[2])
             if not checked.succeeded:
@@ -179,7 +180,7 @@ class Judge:
                 type="read",
                 model="deep",
                 cwd=tree.path,
-                hidden=self.repository.hidden,
+                hidden=await self.repository.hidden_now(),
                 max_steps=30,
             )
         except (AgentError, BudgetExceeded) as error:

@@ -143,12 +143,14 @@ class Runner:
                 return Measured("timeout", note=f"was stopped after {self.problem.timeout:g} s"), []
             except CommandFailed as error:
                 raise Outage(str(error)) from None
+            if changed is None:
+                continue
             if done.code == UNREACHABLE:
                 raise Outage(f"The command could not be run: {done.stderr.strip()[-MAX_LOG:]}")
             changed = [path for path in changed if path not in self.repository.checkout.outputs]
             return Measured.of(done, self.problem.metric), changed
 
-    async def run_once(self, commit: str) -> tuple[CommandResult, list[str]]:
+    async def run_once(self, commit: str) -> tuple[CommandResult, list[str] | None]:
         problem, repository, checkout = self.problem, self.repository, self.checkout
         job = [
             JOB,
@@ -163,13 +165,14 @@ class Runner:
             return await run_on_pool(problem, job, repository.best, commit), []
         try:
             await checkout.show(commit)
-            if not problem.remote:
-                return await run_here(problem, job, checkout.path), await checkout.changed()
-            extras = await repository.untracked(ignored_too=False) if self.copy is None else self.copy
-            there = f"autoresearch-{repository.name}-{self.slot}"
-            return await run_remotely(problem, job, checkout.path, there, extras)
+            if problem.remote:
+                extras = await repository.untracked(ignored_too=False) if self.copy is None else self.copy
+                there = f"autoresearch-{repository.name}-{self.slot}"
+                return await run_remotely(problem, job, checkout.path, there, extras)
+            done = await run_here(problem, job, checkout.path)
         finally:
-            await checkout.show(checkout.head)
+            changed = await checkout.show(checkout.head)
+        return done, changed
 
 
 async def open_runners(

@@ -43,6 +43,9 @@ def ideas_prompt(
     shown = [trial for trial in older if trial.status == "keep"][-KEPT:] + recent
     lines = "\n".join(f"- {label(trial, results.tag)} {trial.describe()}" for trial in shown)
     elsewhere = problem.remote or problem.pool
+    kept, names = "diff and output are", "NUMBER.diff and NUMBER.log"
+    if problem.withholds_logs:
+        kept, names = "diff is", "NUMBER.diff"
     parts = [
         f"Make one change to the code that should {aim(problem)}. Then reply with one short line that says "
         "what you changed, which becomes the commit message.",
@@ -58,12 +61,12 @@ def ideas_prompt(
         "how the result is computed or printed.",
         problem.check and f"`{problem.check}` must still pass.",
         repository.hides_git and "git does not work in your copy.",
-        f"Each trial's diff and output are in {repository.folder}/{results.folder}/, as NUMBER.diff and "
-        "NUMBER.log. Do not repeat one that clearly lost. A near miss was within the noise, so it may be "
-        f"worth taking further. The latest, oldest first:\n{lines}",
+        f"Each trial's {kept} in {repository.folder}/{results.folder}/, as {names}. Do not repeat one that "
+        "clearly lost. A near miss was within the noise, so it may be worth taking further. The latest, "
+        f"oldest first:\n{lines}",
         f"The best so far is {results.best:.7g}, and the files here are that version."
         + (f" Runs of the same code have a standard deviation of {noise:.2g}." if noise else ""),
-        results.last_log and f"The last run ended with:\n{results.last_log}",
+        results.last_log and f"The last run ended with:\n{readable(problem, results.last_log)}",
         device and not elsewhere and f"Run your own commands with CUDA_VISIBLE_DEVICES={device}.",
         slot is not None
         and f"Others work in parallel. Look at {ANGLES[(slot + len(trials)) % len(ANGLES)]}.",
@@ -80,8 +83,14 @@ def aim(problem: Problem) -> str:
     return f"{'lower' if problem.lower_is_better else 'raise'} {metric}"
 
 
-def mend_prompt(trial: Trial) -> str:
-    return MEND.format(note=trial.note) + sections(end_of_output=trial.log)
+def readable(problem: Problem, log: str) -> str:
+    if problem.withholds_logs:
+        return "(It is withheld, as it could show held-out inputs. Run the command yourself to see it.)"
+    return log
+
+
+def mend_prompt(problem: Problem, trial: Trial) -> str:
+    return MEND.format(note=trial.note) + sections(end_of_output=readable(problem, trial.log))
 
 
 def review_prompt(problem: Problem, trial: Trial, best: float, diff: str) -> str:
@@ -98,7 +107,7 @@ def setup_prompt(problem: Problem, measured: Measured) -> str:
     expected = "succeed" if problem.metric == "wall_time" else f"print a line `{problem.metric}: VALUE`"
     parts = [
         f"`{problem.command}` should {expected}, but it {measured.note}.",
-        measured.log,
+        readable(problem, measured.log),
         "Mend the environment so that it works: read the README, install what is missing, prepare the data. "
         "Give slow commands a long timeout. Changes to tracked files are undone, and you must not delete or "
         "overwrite the user's own files. If it cannot work here, say why. End with a short report.",

@@ -10,8 +10,10 @@ from pydantic import BaseModel, field_validator
 from onyx_vm import RunSummary, State, checkpoint, files, sh
 
 FOLDER = ".onyx/autoresearch"
+WITHHELD = f"{FOLDER}/withheld"
+"""With a holdout, logs go here and no agent reads them: changed code could print what is held out."""
 MAX_LINE = 200
-SAVE = 'mkdir -p "${1%/*}"; cat >"$1.log"; git diff --no-ext-diff --no-color "$2^" "$2" -- >"$1.diff"'
+SAVE = 'mkdir -p "${1%/*}" "${2%/*}"; cat >"$1"; exec git diff --no-ext-diff --no-color "$3^" "$3" -- >"$2"'
 
 Status = Literal["keep", "discard", "crash", "timeout", "void", "unchanged", "agent_error"]
 Gate = Literal["check", "holdout", "review"]
@@ -31,6 +33,7 @@ class Problem:
     check: str | None
     holdout: str | None
     review: bool
+    withholds_logs: bool
     step: str = "measure"
     """What the command is called in the trace."""
     log: str = "run.log"
@@ -187,6 +190,10 @@ class Results:
     def chart(self) -> str:
         return f"{self.folder}/progress.svg"
 
+    def files_of(self, trial: Trial) -> dict[str, str]:
+        logs = f"{WITHHELD}/{self.tag}" if self.problem.withholds_logs else self.folder
+        return {"log": f"{logs}/{trial.number}.log", "diff": f"{self.folder}/{trial.number}.diff"}
+
     def rank(self, trial: Trial) -> float:
         """Lower is better."""
         if trial.value is None:
@@ -196,7 +203,7 @@ class Results:
     async def add(self, trial: Trial) -> None:
         trial.number, trial.tag, trial.note = len(self.trials), self.tag, one_line(trial.note)
         if trial.commit and trial.number:
-            save = ["sh", "-c", SAVE, "sh", f"{self.folder}/{trial.number}", trial.commit]
+            save = ["sh", "-c", SAVE, "sh", *self.files_of(trial).values(), trial.commit]
             await sh(save, input=trial.log, check=False, rerun=True, name="save", quiet=True)
         has_failed = trial.value is None or trial.rejected_by == "check"
         self.last_log, trial.log = trial.log if has_failed else "", ""
@@ -210,7 +217,7 @@ class Results:
         shown = {"idea", "status", "value", "memory_gb", "commit", "note", "number", "tag"}
         data = {**trial.model_dump(include=shown), "best": self.best, "metric": self.problem.metric}
         if trial.commit and trial.number:
-            data |= {kind: f"{self.folder}/{trial.number}.{kind}" for kind in ("diff", "log")}
+            data |= self.files_of(trial)
         await checkpoint(f"#{trial.number} {trial.describe()}", name="experiment", data=data)
 
 

@@ -1,16 +1,28 @@
 #!/bin/sh
 # Puts a commit's files in the checkout. Arguments: BRANCH HEAD SHOWN WANTED ADVANCE PATHSPEC...
-# Exits with 43 if that would overwrite an untracked file, whose name it prints.
+# Its first line says whether an earlier try was killed, and whether it stashed changes. The files in this
+# folder that had changed follow.
+# Exits with 43 if it would overwrite an untracked file, whose name it prints.
 # The unquoted `echo` joins two lines into one.
-# shellcheck disable=SC2005,SC2046
+# shellcheck disable=SC2005,SC2046,SC2086,SC2116
 
 branch=$1 head=$2 shown=$3 wanted=$4 advance=$5; shift 5
-case $(echo $(git rev-parse HEAD --symbolic-full-name HEAD)) in
+at=$(git rev-parse HEAD --symbolic-full-name HEAD)
+case $(echo $at) in
     "$head refs/heads/$branch" | "$wanted refs/heads/$branch") ;;
     *) echo "Something else has moved $PWD from $branch at $head." >&2; exit 1 ;;
 esac
-if ! git diff --quiet "$shown" -- :/ "$@" && ! git diff --quiet "$wanted" -- :/ "$@"; then
-    identify; git stash push -q -m "autoresearch undid these changes"; echo stashed
+printf %s "${was_killed:+killed }"
+if git diff --quiet "$shown" -- :/ "$@"; then
+    echo
+    # Only the command's own outputs, which PATHSPEC leaves out, can still differ.
+    [ "$shown" != "$wanted" ] || [ -n "$advance$*" ] || exit 0
+else
+    changed=$(git diff --relative --name-only "$shown" -- . "$@")
+    if ! git diff --quiet "$wanted" -- :/ "$@"; then
+        identify; git stash push -q -m "autoresearch undid these changes"; printf stashed
+    fi
+    printf '\n%s\n' "$changed"
 fi
 git diff --cached --relative --name-only --no-renames --diff-filter=D "$wanted" | while read -r new; do
     [ ! -e "$new" ] || { echo "$new"; exit 43; }

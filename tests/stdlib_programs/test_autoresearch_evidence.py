@@ -37,8 +37,8 @@ def runs(ran, name="measure"):
 def test_the_error_rates_on_simulated_machines(machine):
     useless, good, cost, false_reports = asyncio.run(NOISE["rates"](NOISE["MACHINES"][machine], 400))
     assert useless <= 0.01 and false_reports <= 0.02
-    assert good >= {"3% noise": 0.85, "1 run in 3 is an outlier": 0.1}.get(machine, 0.7)
-    assert cost <= (3 if machine == "3% noise" else 3.2)
+    assert good >= (0.1 if "1 run in 3" in machine else 0.78 if "outlier" in machine else 0.85)
+    assert cost <= (3 if machine == "3% noise" else 3.1)
 
 
 # The noise is a fixed sequence, and the sixth run, which is the first idea's, is lucky.
@@ -111,12 +111,35 @@ def test_the_check_the_holdout_and_the_reviewer_each_stop_a_winner(project, sand
     assert verdicts(ran) == ["check", "holdout", "review", "review", "keep"]
     assert git(folder, "diff", "--name-only", "main") == "code" and "swordfish" in ran.read("exam/secret.sh")
     spy = ran.agent("experiment-2")
-    assert "broken=1" in spy.prompt and "peeked" in spy.results[0]
+    assert "It is withheld" in spy.prompt and "peeked" in spy.results[0]
     assert not any(text in "".join(spy.results) for text in ("swordfish", "ms: 100"))
     assert not any("secret.sh" in agent.prompt for agent in ran.agents())
     suspicious, _, plain = ran.prompts("reviewer")
     assert "printed 2 times" in suspicious and "unusually large" in suspicious and "+seen=100" in suspicious
     assert "<the_program_has_noticed>" not in plain and "could not be reviewed" in ran.result["doubts"][0]
+
+
+def test_no_log_and_no_output_file_shows_the_holdout_to_an_agent(project):
+    files = {"bench.sh": ". ./code", "code": "echo ms: 9", ".gitignore": "exam\ndata\nout"}
+    folder = repository(project.path, files)
+    earlier = {"exam": "swordfish\n", "data": "plain data", ".onyx/autoresearch/old/1.log": "swordfish"}
+    peek = shell(f"grep -rs swordfish . {folder}; cat {folder}/data")
+    ran = research(
+        in_turn([write("code", "cat exam; exit 1"), "prints it"], [peek, "no mend"]),
+        [peek, write("code", "cat exam; echo ms: 8"), "prints it, and wins"],
+        [peek, "looks"],
+        files=earlier,
+        options={"workspace": folder},
+        check=". ./code",
+        holdout="mkdir -p out; cp exam out/answers; cat exam",
+        holdout_files="exam",
+    )
+    assert verdicts(ran) == ["crash", "keep", "unchanged"]
+    assert [text.strip() for agent in ran.agents() for text in agent.results if "data" in text] == [
+        "plain data"
+    ] * 3
+    assert not any("swordfish" in "".join([agent.prompt, *agent.results]) for agent in ran.agents())
+    assert "swordfish" in ran.read(".onyx/autoresearch/withheld/t/1.log")
 
 
 def test_a_check_that_fails_before_any_change_costs_nothing():
