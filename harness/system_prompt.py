@@ -39,7 +39,10 @@ def situation(workspace: Workspace, tools: Collection[str], date: str) -> str:
     cwd, machine = str(workspace.cwd), os.uname()
     system = "macOS" if sys.platform == "darwin" else machine.sysname
     lines = [f"The date is {date}, and the system is {system} on {machine.machine}."]
-    lines.append(f"The working folder is {cwd}.")
+    # Only commands print whole paths. A weak model that is shown this one gives it for every file.
+    lines.append(
+        f"The working folder is {cwd}." if "shell" in tools else "You have a working folder of files."
+    )
     repository = repository_of(cwd)
     lines.append(_git(workspace, repository) if repository else "It is not in a git repository.")
     if "shell" in tools and (python := _python(workspace, repository)):
@@ -82,5 +85,5 @@ def _writing(workspace: Workspace, tools: Collection[str]) -> str:
     if not workspace.writable or not {"write_file", "edit_file", "shell"}.intersection(tools):
         return "You can read it, and cannot change it."
     ours = (*workspace.grants.git, *workspace.grants.worktrees)
-    places = [path for path in workspace.writable if path not in ours]
-    return f"You can write in {', '.join([*places, '$TMPDIR'])}."
+    places = ["it" if path == str(workspace.cwd) else path for path in workspace.writable if path not in ours]
+    return f"You can write in {', '.join([*places, '$TMPDIR'] if 'shell' in tools else places)}."

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from harness.errors import AgentStopped, ToolError
-from harness.loop.non_answers import why_no_answer
+from harness.loop.non_answers import claims_no_access, why_no_answer
 from harness.loop.tool_runner import decode_arguments
 from harness.messages import Assistant, ToolResult
 from harness.output import Output
@@ -22,6 +22,9 @@ _FINISH = "End the task with its result. Call it alone, when all the work is don
 _CUT = (
     "Your reply was cut off at the output limit, so it does not count. "
     "Write it again from the start, and more briefly."
+)
+_TRY_A_TOOL = (
+    "You have tried no tool. If none fits, give your answer again. Otherwise call one of these now: {}."
 )
 
 Check = Callable[[], Awaitable[str | None]]
@@ -58,6 +61,8 @@ class Ending:
         if output:
             self.tools.insert(0, Tool("finish", _FINISH, output.finish_schema, self._finish, repeatable=True))
         self._invalid = self._truncations = self._non_answers = 0
+        self._has_tried = False
+        """It has called a tool, or has been told to."""
         self._finished: Finished | Exception | _Rejected | None = None
         """What came of this round's `finish`, if its result was valid."""
 
@@ -79,10 +84,15 @@ class Ending:
         if self._truncations:
             return None if results else _CUT
         if results:
-            self._non_answers = 0
+            self._non_answers, self._has_tried = 0, True
             return await self._judge_calls(reply, results, finished)
         if why := why_no_answer(reply.text, tools):
             return self._ask_again(reply, why, tools)
+        if tools and not self._has_tried and claims_no_access(reply.text):
+            self._has_tried = True
+            return _TRY_A_TOOL.format(
+                ", ".join(name for name in tools if name not in ("finish", give_up.name))
+            )
         if not self._output:
             return await self._objection() or Finished(reply.text)
         try:

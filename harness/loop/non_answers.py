@@ -18,6 +18,11 @@ _START_OF_JSON = re.compile(r"(?:^|: )[ \t]*(?=[{\[])", re.MULTILINE)
 _PYTHON_CALL = re.compile(r"\[?([\w-]+)\((?:\w+ ?=|[\"'{)]).*", re.DOTALL)
 _FENCE = re.compile(r"^[ \t]*```\w*[ \t]*$", re.MULTILINE)
 _MOST_STARTS = 20
+_NO_ACCESS = re.compile(
+    r"(?:[^.\n]{0,40} )?I(?:(?:['’]m| am) (?:not |un)able to| can(?:not|['’]t)) (?:directly )?"
+    r"(?:read|open|access|look|inspect|see|view|search|edit|modify|write|create|list)\b"
+    r"|(?:[^.\n]{0,40} )?I (?:do(?: not|n['’]t) have|have no) (?:\w+ ){0,2}(?:access|tools?|ability)\b"
+)
 
 
 def why_no_answer(text: str, tools: Collection[str]) -> str | None:
@@ -38,6 +43,11 @@ def why_no_answer(text: str, tools: Collection[str]) -> str | None:
             continue
         return _CALL_AS_TEXT if _is_call(value, tools) else None
     return None
+
+
+def claims_no_access(text: str) -> bool:
+    """Weak models open with this from habit, though they have the very tool."""
+    return bool(_NO_ACCESS.match(text.lstrip()))
 
 
 def _is_call(value: Any, tools: Collection[str]) -> bool:

@@ -97,7 +97,7 @@ def explained(action: str) -> Iterator[None]:
     try:
         yield
     except IsADirectoryError:
-        raise ToolError(f"Cannot {action}: it is a folder. List its files with glob.") from None
+        raise ToolError(f"Cannot {action}: it is a folder.") from None
     except (OSError, ValueError) as error:
         raise ToolError(f"Cannot {action}: {getattr(error, 'strerror', None) or error}.") from None
 

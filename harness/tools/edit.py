@@ -24,7 +24,10 @@ def replace(content: bytes, old: str, new: str, *, everywhere: bool = False) -> 
     if not old:
         raise ToolError("`old` is empty. Give the text to replace, or use write_file for a whole file.")
     if old == new:
-        raise ToolError("`old` and `new` are the same, so there is nothing to change.")
+        raise ToolError(
+            "Not changed: `old` and `new` are the same. Call read_file to see the text, and then "
+            "edit_file with `old` as it is now and `new` as it should be."
+        )
     if not new.isascii() and not _is_utf8(content):
         raise ToolError("The file is not UTF-8, so only ASCII text can go into it. Convert it with iconv.")
     literal = "\r\n" in old
@@ -81,7 +84,7 @@ def _nearest(text: str, old: str) -> str:
     likely = heapq.nlargest(_COMPARED_LINES, keys, key=lambda key: len(words.intersection(key.split())))
     close = [anchor] if anchor in keys else difflib.get_close_matches(anchor, likely, 1, 0.5)
     if not close:
-        return "Nothing in it is close. Read it again."
+        return "Nothing in it is close. Call read_file, and copy `old` from what it shows."
     above = wanted_keys.index(anchor)
     firsts = itertools.islice((max(0, at - above) for at, key in enumerate(keys) if key == close[0]), 100)
     first = max(firsts, key=lambda at: len(set(wanted_keys).intersection(keys[at : at + len(wanted)])))

@@ -3,46 +3,45 @@
 import asyncio
 import codecs
 import contextlib
-import difflib
 import io
 import itertools
 import os
-import re
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, BinaryIO
 
 from msgspec import Meta
 
-from harness.confinement.paths import names_in
-from harness.confinement.rules import Access
 from harness.confinement.workspace import Workspace
-from harness.errors import Refused, ToolError
+from harness.errors import ToolError
 from harness.messages import Image
 from harness.redaction import REDACTED, before_cut, has_marker, mask, unmask
 from harness.tools import edit, patterns
 from harness.tools.access import MAX_FILE_BYTES, explained, locate
 from harness.tools.base import Tool, ToolOutput, tool
 from harness.tools.pictures import as_image, image_type
+from harness.tools.wrong_paths import advising
 
 PAGE_BYTES = 50_000
 MAX_SKIPPED_BYTES = 2_000_000_000
 _HEAD_BYTES = 8192
-_MAX_COMPARED = 5_000
 _BOM = "\ufeff"
 
-FilePath = Annotated[str, Meta(description="Relative to the working folder.")]
-Offset = Annotated[int, Meta(ge=0, description="The first line to show, counted from 1.")]
-Limit = Annotated[int, Meta(ge=1, description="The most lines to show.")]
+FilePath = Annotated[str, Meta(description="The file's name, after its folders within the working folder.")]
+Offset = Annotated[int, Meta(ge=0, description="For a long file: the first line to show, from 1.")]
+Limit = Annotated[int, Meta(ge=1, description="For a long file: the most lines to show.")]
 
 
 def file_tools(workspace: Workspace) -> list[Tool]:
+    pages: set[int] = set()
+    """The hashes of what was read. A weak model copies a file by writing that, line numbers and all."""
+
     @tool(read_only=True)
     async def read_file(path: FilePath, offset: Offset = 1, limit: Limit = 2000) -> str | ToolOutput:
-        """Read a file: text, a notebook, a PDF or an image. Each line follows its number and a tab."""
+        """Open and read any file, to answer a question about it or look up a value in it: code, text,
+        configuration, CSV, a notebook, a PDF or an image. Each line follows its number and a tab."""
         await asyncio.to_thread(notice_secrets, workspace)
-        with _stray_slash(path):
-            shown = await asyncio.to_thread(_read, workspace, path, max(offset, 1), limit)
+        shown = await asyncio.to_thread(_read, workspace, path, max(offset, 1), limit)
+        if isinstance(shown, str) and shown[0].isdigit():
+            pages.add(hash(shown.rstrip()))
         if shown is not None:
             return shown
         from harness.tools.documents import pdf_text
@@ -52,12 +51,17 @@ def file_tools(workspace: Workspace) -> list[Tool]:
     @tool
     def write_file(path: FilePath, content: str) -> str:
         """Write a file: a new one, with any missing folders, or all of an old one's content."""
+        if hash(content.rstrip()) in pages:
+            raise ToolError(
+                "Not written: the number and tab before each line are not part of the file that you read. "
+                "Call write_file again, with only the text after each tab."
+            )
         if REDACTED in content and _holds_a_secret(workspace, path):
             raise ToolError(
                 f"Not written: {path} holds a key that {REDACTED} would replace. Use edit_file on the "
                 "other lines, or copy the key's marker exactly as you were shown it."
             )
-        with _stray_slash(path):
+        with advising(workspace, "write_file", path, creates=True):
             write_text(workspace, path, content, by_model=True)
         return f"Wrote {len(content):,} characters to {path}."
 
@@ -67,7 +71,7 @@ def file_tools(workspace: Workspace) -> list[Tool]:
 
         Copy `old` exactly, without line numbers. It must match exactly once, unless replace_all is set.
         """
-        with _stray_slash(path), locate(workspace, path, write=True) as place:
+        with advising(workspace, "edit_file", path), locate(workspace, path, write=True) as place:
             content = place.read()
             _refuse_binary(path, content[:_HEAD_BYTES])
             if has_marker(old + new):
@@ -145,12 +149,7 @@ def find(workspace: Workspace, pattern: str) -> list[str]:
 
 def _read(workspace: Workspace, path: str, offset: int, limit: int) -> str | ToolOutput | None:
     """None for a PDF."""
-    if not exists(workspace, path):
-        search = "" if "/" in path else f' To find its folder, call glob with {{"pattern": "{path}"}}.'
-        raise ToolError(
-            f"Cannot read {path}: No such file or directory.{_near_name(workspace, path) or search}"
-        )
-    with locate(workspace, path) as place, place.open() as file:
+    with advising(workspace, "read_file", path), locate(workspace, path) as place, place.open() as file:
         head = file.read(_HEAD_BYTES)
         if kind := image_type(head):
             return ToolOutput(f"{path} ({kind})", (as_image(place.read(), path),))
@@ -164,33 +163,6 @@ def _read(workspace: Workspace, path: str, offset: int, limit: int) -> str | Too
                 return _page(io.BytesIO(cells.encode()), offset, limit)
         file.seek(len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0)
         return _page(file, offset, limit) if head else "[The file is empty.]"
-
-
-@contextlib.contextmanager
-def _stray_slash(path: str) -> Iterator[None]:
-    """Weak models write /notes.txt for notes.txt. The refusal alone would make them stop."""
-    try:
-        yield
-    except Refused as refusal:
-        if not re.fullmatch(r"/[^/]+\.\w+", path):
-            raise
-        again = f'For the file in the working folder, call again with "path": "{path[1:]}".'
-        raise Refused(f"{refusal} {again}", refusal.flag) from None
-
-
-def _near_name(workspace: Workspace, path: str) -> str:
-    """Mends each part of the path that is misspelt, and looks only in folders that may be read."""
-    rules, found = workspace.rules(), ""
-    for part in Path(path).parts:
-        folder = os.path.realpath(workspace.cwd / found)
-        if not os.path.lexists(os.path.join(folder, part)):
-            listed = names_in(folder)[:_MAX_COMPARED] if rules.access(folder) > Access.NONE else []
-            names = {name.lower(): name for name in listed}
-            if not (near := difflib.get_close_matches(part.lower(), names, 1, 0.7)):
-                return ""
-            part = names[near[0]]
-        found = os.path.join(found, part)
-    return f" Did you mean {found}?" if found != str(Path(path)) else ""
 
 
 def _holds_a_secret(workspace: Workspace, path: str) -> bool:

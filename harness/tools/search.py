@@ -39,7 +39,7 @@ Glob = Annotated[
         description="Such as `*.py` (no slash: at any depth), `src/**/*.{ts,tsx}`, or `./*` (the top only)."
     ),
 ]
-Limit = Annotated[int, Meta(ge=1, le=MAX_FETCHED_LINES, description="The most lines to return.")]
+Limit = Annotated[int, Meta(ge=1, le=MAX_FETCHED_LINES, description="For many results: the most to return.")]
 Regex = Annotated[str, Meta(description="The text to find, as a ripgrep regular expression.")]
 FilesOnly = Annotated[bool, Meta(description="Leave the lines out, and give only the files' names.")]
 Context = Annotated[int, Meta(ge=0, le=100, description="Lines to show around each match.")]
@@ -92,7 +92,10 @@ def _command(workspace: Workspace, options: list[str], path: str, glob: str) -> 
         path = os.path.join(path, folder) if folder else path
         target = workspace.resolve(path)
         if not (target.is_dir() or target.is_file()):
-            raise ToolError(f"Cannot search {path}: there is no such folder or regular file.")
+            raise ToolError(
+                f"Cannot search {path}: there is no such folder or regular file. To search everywhere, "
+                'call again with "path": "." and no folder in a pattern.'
+            )
     named = target.is_dir() and not workspace.cwd.is_relative_to(target)
     search = shlex.join([ripgrep_program(), "--no-config"])
     if named:

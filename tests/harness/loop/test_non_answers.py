@@ -43,11 +43,28 @@ async def test_it_is_asked_again_and_then_fails(reply, output):
         'The log has:\n```\n<tool_call>{"name": "echo"}</tool_call>\n```\nThat is the fault.',
         '{"name": "echo", "kind": "a nymph"}',
         '{"name": "another", "arguments": {"text": "echo"}}',
+        "I can't help with that.",
+        "It is 4. I cannot see why you doubt it.",
         "echo(1) is a manual page (of a command)",
     ],
 )
 async def test_an_answer_about_calls_is_an_answer(answer):
     assert await Agent(scripted_model([answer]), tools=[echo]).run("Explain.") == answer
+
+
+@pytest.mark.parametrize(
+    "claim",
+    ["I’m not able to read files.", "I'm sorry, but I don't have a tool for it.", "I have no file access"],
+)
+async def test_a_claim_of_no_access_is_questioned_once_if_no_tool_was_tried(claim):
+    async def requests(script, **options):
+        model = scripted_model(script)
+        assert await Agent(model, **options).run("Read a.txt.") == claim
+        return model.provider.requests
+
+    assert (await requests([claim, claim], tools=[echo]))[1].messages[-1].text.endswith("now: echo.")
+    assert len(await requests([call("echo", text="a"), claim], tools=[echo])) == 2
+    assert len(await requests([claim])) == 1
 
 
 async def test_null_for_an_optional_argument_is_its_default():

@@ -57,5 +57,5 @@ async def test_a_missing_file_gets_the_near_name(workspace, root, path):
     write(root, {"src/parser.ts": ""})
     with pytest.raises(ToolError, match=r"Did you mean src/parser\.ts\?"):
         await call(workspace, "read_file", path=path)
-    with pytest.raises(ToolError, match=r"No such file or directory\.$"):
+    with pytest.raises(ToolError, match=r"No such file or directory\. To see which files"):
         await call(workspace, "read_file", path="src/unrelated.md")
