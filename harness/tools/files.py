@@ -20,14 +20,15 @@ from harness.tools.base import Tool, ToolOutput, tool
 from harness.tools.pictures import as_image, image_type
 from harness.tools.wrong_paths import advising
 
-PAGE_BYTES = 50_000
+PAGE_BYTES, PAGE_LINES = 50_000, 2_000
 MAX_SKIPPED_BYTES = 2_000_000_000
 _HEAD_BYTES = 8192
 _BOM = "\ufeff"
 
 FilePath = Annotated[str, Meta(description="The file's name, after its folders within the working folder.")]
-Offset = Annotated[int, Meta(ge=0, description="For a long file: the first line to show, from 1.")]
-Limit = Annotated[int, Meta(ge=1, description="For a long file: the most lines to show.")]
+# A weak model copies a bound from a schema as its value, so these have none.
+Offset = Annotated[int, Meta(description="For a long file: the first line to show, from 1.")]
+Limit = Annotated[int, Meta(description="For a long file: the most lines to show.")]
 
 
 def file_tools(workspace: Workspace) -> list[Tool]:
@@ -35,18 +36,19 @@ def file_tools(workspace: Workspace) -> list[Tool]:
     """The hashes of what was read. A weak model copies a file by writing that, line numbers and all."""
 
     @tool(read_only=True)
-    async def read_file(path: FilePath, offset: Offset = 1, limit: Limit = 2000) -> str | ToolOutput:
+    async def read_file(path: FilePath, offset: Offset = 1, limit: Limit = PAGE_LINES) -> str | ToolOutput:
         """Open and read any file, to answer a question about it or look up a value in it: code, text,
         configuration, CSV, a notebook, a PDF or an image. Each line follows its number and a tab."""
+        offset, limit = max(offset, 1), limit if limit > 0 else PAGE_LINES
         await asyncio.to_thread(notice_secrets, workspace)
-        shown = await asyncio.to_thread(_read, workspace, path, max(offset, 1), limit)
+        shown = await asyncio.to_thread(_read, workspace, path, offset, limit)
         if isinstance(shown, str) and shown[0].isdigit():
             pages.add(hash(shown.rstrip()))
         if shown is not None:
             return shown
         from harness.tools.documents import pdf_text
 
-        return _page(io.BytesIO((await pdf_text(workspace, path)).encode()), max(offset, 1), limit)
+        return _page(io.BytesIO((await pdf_text(workspace, path)).encode()), offset, limit)
 
     @tool
     def write_file(path: FilePath, content: str) -> str:

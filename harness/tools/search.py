@@ -23,6 +23,7 @@ from harness.tools.ripgrep import ripgrep_program, walk_options
 TIMEOUT_SECONDS = 120
 MAX_COLUMNS = 400
 MAX_PATTERN = 10_000
+MAX_CONTEXT = 100
 # More than is shown is fetched, so that the same search shows the same, sorted lines.
 MAX_FETCHED_LINES = 10_000
 _CUT_LINE = re.compile(r"(?m)^(.*)( \[\.\.\. (?:omitted end of long line|\d+ more match(?:es)?)\])")
@@ -39,10 +40,10 @@ Glob = Annotated[
         description="Such as `*.py` (no slash: at any depth), `src/**/*.{ts,tsx}`, or `./*` (the top only)."
     ),
 ]
-Limit = Annotated[int, Meta(ge=1, le=MAX_FETCHED_LINES, description="For many results: the most to return.")]
+Limit = Annotated[int, Meta(description="For many results: the most to return.")]
 Regex = Annotated[str, Meta(description="The text to find, as a ripgrep regular expression.")]
 FilesOnly = Annotated[bool, Meta(description="Leave the lines out, and give only the files' names.")]
-Context = Annotated[int, Meta(ge=0, le=100, description="Lines to show around each match.")]
+Context = Annotated[int, Meta(description="Lines to show around each match.")]
 
 
 def search_tools(workspace: Workspace) -> list[Tool]:
@@ -62,7 +63,11 @@ def search_tools(workspace: Workspace) -> list[Tool]:
             "--ignore-case" if ignore_case else "--case-sensitive",
             *("--line-number", "--column", "--byte-offset"),
             *("--with-filename", "--no-context-separator", "--crlf"),
-            *(f"--context={context}", f"--max-columns={MAX_COLUMNS}", "--max-columns-preview"),
+            *(
+                f"--context={min(max(context, 0), MAX_CONTEXT)}",
+                f"--max-columns={MAX_COLUMNS}",
+                "--max-columns-preview",
+            ),
             f"--regexp={pattern}",
         ]
         command = _command(workspace, options, path, glob)
@@ -126,6 +131,7 @@ def _ripgrep(*options: str) -> str:
 async def _results(workspace: Workspace, command: str, limit: int) -> str:
     if "\0" in command:
         raise ToolError("A pattern cannot hold a NUL character.")
+    limit = min(limit, MAX_FETCHED_LINES) if limit > 0 else MAX_FETCHED_LINES
     reader = workspace.narrow(read_only=True, net=False).reading(Path(ripgrep_program()))
     done = await reader.run(
         ["/bin/sh", "-c", f"{command} | head -n {MAX_FETCHED_LINES + 1}"], timeout=TIMEOUT_SECONDS
