@@ -1,6 +1,7 @@
 """A command must not be able to leave code that the host later imports."""
 
 import os
+import subprocess
 import sys
 
 import pytest
@@ -42,3 +43,11 @@ async def test_neither_a_wider_grant_nor_an_environment_at_the_top_opens_it(
     else:
         assert "Read-only" in (await box.run(f"touch {packages}/planted.pth")).stderr
     assert not os.listdir(packages)
+
+
+def test_python_m_imports_no_library_from_the_current_folder(project):
+    (project / "msgspec.py").write_text("raise SystemExit('planted')")
+    done = subprocess.run(
+        [sys.executable, "-m", "onyx_vm", "runs"], cwd=project, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
