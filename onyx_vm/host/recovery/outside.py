@@ -59,7 +59,7 @@ class Outside:
                 for rows, start in zip(journals.values(), starts, strict=False)
             ]
         except SnapshotMissing:
-            self.unknown = "they were deleted, or another machine took them"
+            self.unknown = "they were deleted, or some of them stayed on another machine"
             return
         for newer, older in pairwise(gaps):
             for root, changes in newer.items():
@@ -97,7 +97,7 @@ class Outside:
                 return "it stopped before the first one was taken"
         changes = (each for work in previous.work.values() for each in work.changes.values())
         if not all(map(self._objects.has, {id for each in changes for id in blobs_of(each.files)})):
-            return "they were deleted, or another machine took them"
+            return "they were deleted, or some of them stayed on another machine"
         return ""
 
     def _gap(self, rows: list[Row], starts: dict[str, Snapshot]) -> Gap:
