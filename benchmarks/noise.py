@@ -24,6 +24,8 @@ class Machine:
     """How much slower each run is than the one before."""
     outliers: float = 0
     """The share of runs that something else slows down by 15 to 60%."""
+    shifts: float = 0
+    """The chance, between two ideas, that other work begins or ends. It makes runs 30% slower."""
     harm: float = 0
     """The ideas that are not good lose up to this share."""
     rounded: Callable[[float], float] = float
@@ -38,19 +40,21 @@ MACHINES = {
     "slowing, with outliers": Machine(drift=0.003, outliers=0.05),
     "1 run in 3 is an outlier": Machine(outliers=1 / 3),
     "rounded to steps of 3": Machine(rounded=lambda value: 3 * round(value / 3)),
+    "other work comes and goes": Machine(shifts=0.1),
     "other ideas lose up to 6%": Machine(harm=0.06),
     "other ideas lose up to 30%": Machine(harm=0.3),
 }
 
 
 async def night(machine: Machine, good_ideas: int, rng: random.Random, counts: Counter[str]) -> None:
-    times, speed = {"baseline": 100.0}, 1.0
+    times, speed, is_busy = {"baseline": 100.0}, 1.0, False
 
     async def measure(version: str) -> float:
         nonlocal speed
         counts["runs"] += 1
         speed *= 1 + machine.drift
         disturbance = rng.uniform(1.15, 1.6) if rng.random() < machine.outliers else 1
+        disturbance *= 1.3 if is_busy else 1
         return machine.rounded(times[version] * speed * disturbance * rng.gauss(1, machine.noise))
 
     evidence, best = Evidence(measure, lower_is_better=True), "baseline"
@@ -59,6 +63,8 @@ async def night(machine: Machine, good_ideas: int, rng: random.Random, counts: C
     for number in range(IDEAS):
         idea, kind = str(number), "good" if number in good else "useless"
         times[idea] = times[best] * (1 - GAIN if number in good else 1 + rng.uniform(0, machine.harm))
+        if machine.shifts and rng.random() < machine.shifts:
+            is_busy = not is_busy
         comparison = await evidence.compare(best, idea, await measure(idea))
         counts[kind] += 1
         if comparison.wins:

@@ -18,7 +18,7 @@ BASELINE_RUNS, MAX_PAIRS, HOLDOUT_PAIRS = 5, 6, 3
 EXACT_RUNS, EXACT_DIGITS = 3, 4
 """So many equal runs show that there is no noise, unless the metric has fewer digits: those tie by chance."""
 RECENT_RUNS, RECENT_STEPS = 3, 30
-STALE_AFTER = 6
+STALE_AFTER = 2
 """Clear losers in a row after which the best is run again, because the machine may have slowed."""
 TRIM = 4
 """A step of more than so many median steps is an outlier."""
@@ -135,12 +135,12 @@ class Evidence:
         if not self.noise:
             gain = self.gain(self.best, first)
             return Comparison(gain > self.min_gain, first, gain, near_miss=0 < gain <= self.min_gain)
-        if self.is_far_worse(first) and not self.is_promising(first):
+        if self.is_far_worse(first) and not (self.losers_in_a_row or self.is_promising(first)):
             again = await self.measure(change)
             first = again if self.gain(first, again) > WITHIN_NOISE * self.noise else first
         self.losers_in_a_row = self.losers_in_a_row + 1 if self.is_far_worse(first) else 0
-        if self.losers_in_a_row >= STALE_AFTER:
-            await self.run_best(best)
+        if self.losers_in_a_row >= STALE_AFTER and self.is_far_worse(await self.run_best(best)):
+            self.levels = self.runs[-1:]  # It is the machine that has slowed.
         if self.is_promising(first):
             return await self.confirm(best, change)
         gain = self.gain(self.level, first)

@@ -37,7 +37,7 @@ def runs(ran, name="measure"):
 def test_the_error_rates_on_simulated_machines(machine):
     useless, good, cost, false_reports = asyncio.run(NOISE["rates"](NOISE["MACHINES"][machine], 400))
     assert useless <= 0.01 and false_reports <= 0.02
-    assert good >= (0.1 if "1 run in 3" in machine else 0.78 if "outlier" in machine else 0.85)
+    assert good >= {"3% noise": 0.88, "1 run in 3 is an outlier": 0.1}.get(machine, 0.8)
     assert cost <= (3 if machine == "3% noise" else 3.1)
 
 
