@@ -9,7 +9,6 @@ from typing import Any, Protocol, TypeVar
 
 import msgspec
 
-from harness.confinement.env_files import EnvFiles
 from harness.confinement.paths import within
 from harness.errors import HarnessError
 from harness.messages import storable
@@ -235,7 +234,7 @@ class Tracker:
             self._cleanup.enter_context(self.objects.in_use())
         if self._run.store.is_shared:
             # So that the files which hold its secrets are kept out of the store.
-            await asyncio.to_thread(EnvFiles(self.folder(root)).refresh, self.folder(root))
+            await asyncio.to_thread(self._env.workspace.env_files.refresh, self.folder(root))
         tree = self._trees[root] = WatchedTree(self._env, self._shared, self.folder(root), self._report)
         try:
             await tree.scan()
