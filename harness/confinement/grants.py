@@ -9,9 +9,10 @@ from harness.config import onyx_home
 from harness.confinement.git.repository import Repository, repository_of
 from harness.confinement.paths import digest, links_on_the_way, within
 from harness.confinement.policy import Permissions, real_path
-from harness.confinement.rules import Rules, import_folders, own_code
+from harness.confinement.rules import Rules, own_code
 from harness.confinement.scratch import caches
 from harness.confinement.toolchains import toolchains
+from harness.import_path import import_folders, start_up_modules
 
 
 def worktrees_beside(top: str) -> str | None:
@@ -100,7 +101,17 @@ class Grants:
     @cached_property
     def open_imports(self) -> list[str]:
         """The folders in which a command could leave a module for the host, unless a grant names them."""
-        folders = [path for path in import_folders() if within(path, self.writable)]
+        return self._exposed(import_folders())
+
+    @cached_property
+    def start_up_modules(self) -> list[str]:
+        """They need not exist, so no sandbox can make them read-only. The guard undoes changes to them."""
+        modules = start_up_modules()
+        exposed = self._exposed([*dict.fromkeys(map(os.path.dirname, modules))])
+        return [path for path in modules if os.path.dirname(path) in exposed]
+
+    def _exposed(self, folders: list[str]) -> list[str]:
+        folders = [path for path in folders if within(path, self.writable)]
         if not folders or self.permissions.unconfined:
             return []
         settled = [*self.own_code, *(path for path in self.extra if path in own_code())]

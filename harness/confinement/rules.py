@@ -65,14 +65,3 @@ def own_code() -> list[str]:
     parts = (f"{sys.prefix}/{part}" for part in ("bin", "lib", "pyvenv.cfg"))
     found = (sys.prefix, sys.base_prefix, *parts, *map(str, packages))
     return [os.path.realpath(path) for path in found if os.path.exists(path)]
-
-
-def import_folders() -> list[str]:
-    """Where each start of the host looks for modules, such as the `src` of an editable install.
-
-    The folder of a script comes before the standard library. It is left out, as the script is the user's.
-    """
-    library = os.path.dirname(os.__file__)
-    added = sys.path[sys.path.index(library) + 1 :] if library in sys.path else []
-    chosen = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
-    return [*dict.fromkeys(map(os.path.realpath, chosen + added))]

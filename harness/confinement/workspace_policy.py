@@ -158,6 +158,8 @@ class WorkspacePolicy:
         if write and not self.permissions.unconfined:
             if affects_git(real):
                 self.refuse(f"Writing {path} is refused: git obeys that file, outside the sandbox too.")
+            if within(real, self.grants.start_up_modules):
+                self.refuse(f"Writing {path} is refused: Onyx's own Python runs it, outside the sandbox.")
             if self._is_new_dotfile(real, rules):
                 self.refuse(
                     f"Writing {path} is refused: it is a setting of the user's.", self.flag(real, True)

@@ -4,6 +4,8 @@ import os
 import sys
 from importlib import import_module
 
+from harness.import_path import drop_editable_projects
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import argparse
@@ -48,6 +50,7 @@ COMMANDS = {
 
 
 def main() -> int:
+    drop_editable_projects()
     name, *words = sys.argv[1:] or ["--help"]
     if name == "--version":
         from importlib.metadata import version

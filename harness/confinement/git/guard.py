@@ -13,7 +13,7 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypedDict
 
 from harness.confinement.git import config as git_config
@@ -75,8 +75,13 @@ class Guard:
         os.makedirs(folder, mode=0o700, exist_ok=True)
         self.lease = os.open(f"{folder}/lease", os.O_RDWR | os.O_CREAT, 0o600)
 
-    def enter(self, root: str, others: dict[str, int], loose: list[str]) -> list[str]:
-        """`others` are further folders to guard, each with how deep it is searched."""
+    def enter(
+        self, root: str, others: dict[str, int], loose: list[str], pinned: Sequence[str] = ()
+    ) -> list[str]:
+        """`others` are further folders to guard, each with how deep it is searched.
+
+        `pinned` are paths that must stay as they are, or absent, whatever git does.
+        """
         with self._locked():
             baseline = self._load()
             notes = self._untold() + (self._restore(baseline) if baseline else [])
@@ -85,10 +90,10 @@ class Guard:
             new = {path: depth for path, depth in others.items() if path not in baseline["roots"]}
             if not baseline["roots"].get(root):
                 new[root] = self._depth(root)
-            if new or not set(loose) <= set(baseline["loose"]):
+            if new or not (set(loose) <= set(baseline["loose"]) and set(pinned) <= baseline["files"].keys()):
                 baseline["roots"] |= new
                 baseline["loose"] = sorted({*baseline["loose"], *loose})
-                _record(baseline)
+                _record(baseline, pinned)
                 with open(f"{self._file}.new", "w") as file:
                     file.write(json.dumps(baseline))
                 os.replace(file.name, self._file)
@@ -203,10 +208,10 @@ def _pointers(found: Survey) -> list[str]:
     return files + list(filter(os.path.lexists, (f"{folder}/commondir" for folder in found.git_folders)))
 
 
-def _record(baseline: Baseline) -> None:
+def _record(baseline: Baseline, also_pinned: Sequence[str]) -> None:
     roots = baseline["roots"]
     found = survey(roots)
-    pinned = dict.fromkeys(map(real, git_config.user_files()), "/")
+    pinned = dict.fromkeys([*map(real, git_config.user_files()), *also_pinned], "/")
     for repository in filter(None, map(checked_out_at, found.checkouts)):
         pinned |= dict.fromkeys(hooks_and_includes(*repository), repository.top)
     # The sandbox hides those that exist, but a command could create one, or replace a link.

@@ -209,7 +209,7 @@ class Execution:
             self._guard = guard = Guard(f"{onyx_home()}/guard/{digest(project_folder(grants.root))}")
             loose = [caches(), workspace.scratch.run.path]
             others = dict.fromkeys([*grants.git, *grants.extra], 0) | dict.fromkeys(grants.worktrees, 2)
-            self._tell(guard.enter(grants.root, others, loose))
+            self._tell(guard.enter(grants.root, others, loose, grants.start_up_modules))
             self._cleanup.callback(lambda: self._tell(guard.leave()))
             plan["on_host_death"] = helper_argv(Guard.__module__, restore_after_crash.__name__, guard.folder)
         return plan
