@@ -5,7 +5,7 @@ import getpass
 import os
 import subprocess
 
-from support.needs import program
+from support.needs import TOOLS, program
 from support.ports import free_port
 
 
@@ -22,7 +22,8 @@ def lab_server(user, folder):
     settings = folder / "sshd_config"
     settings.write_text(
         f"ListenAddress 127.0.0.1:{port}\nHostKey {folder}/host_key\nPidFile none\nStrictModes no\n"
-        f"AuthorizedKeysFile {user}/lab_key.pub\nSetEnv HOME={folder}\nPermitUserRC no\n"
+        f"AuthorizedKeysFile {user}/lab_key.pub\nPermitUserRC no\n"
+        f'SetEnv HOME={folder} "PATH={os.defpath}:{TOOLS}"\n'
         f'KexAlgorithms curve25519-sha256\nForceCommand cd {folder} && eval "$SSH_ORIGINAL_COMMAND"\n'
     )
     (user / ".ssh").mkdir(mode=0o700, exist_ok=True)
