@@ -24,13 +24,14 @@ SHARED_BY = 3
 """An argument that this many commands have is explained once, at the top."""
 
 COMMANDS_INTRO = """\
-This page lists every `onyx` command with its arguments. `onyx COMMAND --help` prints the same, and
-[Runs](runs.md) explains the exit statuses."""
+This page lists every `onyx` command with its arguments, and [Runs](runs.md) explains the exit statuses.
+Every command takes `--help` and these options:"""
+JSON_HELP = "print JSON, as the command's `--help` describes"
 
 API_INTRO = """\
-This page lists every name that a program can import from `onyx_vm`. [Writing programs](programs.md)
-explains how they fit together. Money is in US dollars. A `Duration` is a number of seconds or a `timedelta`,
-a `PathLike` is a `str` or a `Path`, and a `Prompt` is text or a function that returns it."""
+This page lists every name that a program can import from `onyx_vm`. Money is in US dollars.
+A `Duration` is a number of seconds or a `timedelta`, a `PathLike` is a `str` or a `Path`,
+and a `Prompt` is text or a function that returns it."""
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Row = tuple[str, str]
@@ -42,37 +43,31 @@ def pages() -> dict[Path, str]:
 
 
 def commands_page() -> Iterator[str]:
-    yield from ("# Commands", NOTICE, COMMANDS_INTRO)
-    yield " · ".join(f"[{name}](#onyx-{name})" for name in cli.COMMANDS)
-    common = argparse.ArgumentParser()
+    common = argparse.ArgumentParser(add_help=False)
     cli.add_logging_flags(common)
-    yield from ("Every command takes these options.", _table(map(_row, common._actions)))
     permissions = argparse.ArgumentParser(add_help=False)
     add_permission_flags(permissions)
-    implied = {action.dest for action in (*common._actions, *permissions._actions)}
+    implied = {"help", *(action.dest for action in (*common._actions, *permissions._actions))}
     parsers = {name: cli.build_parser(name) for name in cli.COMMANDS}
     rows = {name: _rows(parser, implied) for name, parser in parsers.items()}
     uses = Counter(row for each in rows.values() for row in each)
     # Of two meanings of one flag, the more common comes last, and so wins.
     shared = sorted(dict(row for row, count in reversed(uses.most_common()) if count >= SHARED_BY).items())
-    yield "These arguments mean the same in several commands, unless a command's own table says otherwise."
-    yield _table(shared)
-    yield "## Permissions"
-    yield "A command that is shown with `[permissions]` takes these. [Security](security.md) explains them."
-    yield _table(map(_row, permissions._actions))
+
+    yield from ("# Commands", NOTICE, COMMANDS_INTRO, _list(map(_row, common._actions)))
+    yield "A usage line shows which of these shared arguments a command takes:"
+    yield _list(shared)
+    yield "A command that takes [permissions](security.md) accepts all of these:"
+    yield _list(map(_row, permissions._actions))
     for name, parser in parsers.items():
         own = [row for row in rows[name] if row not in shared]
         yield from (f"## onyx {name}", inspect.cleandoc(parser.description or ""))
         if subcommands := _subcommands(parser):
-            lines = [
-                (_usage(f"{name} {word}", each, implied, []), f"{text[:1].upper()}{text[1:]}.")
-                for word, text, each in subcommands
-            ]
-            yield _table(lines, "Command")
-        else:
-            usage = _wrapped(_usage(name, parser, implied, own), after="] ")
-            yield f"```text\n{usage}\n```"
-        yield _table(own)
+            yield _list((_usage(word, each, implied, own), text) for word, text, each in subcommands)
+            yield "Their arguments are:" if own else ""
+        elif (usage := _usage(f"onyx {name}", parser, implied, own)) != f"onyx {name}":
+            yield f"```text\n{_wrapped(usage, after='] ')}\n```"
+        yield _list(own)
 
 
 def _subcommands(parser: argparse.ArgumentParser) -> list[tuple[str, str, argparse.ArgumentParser]]:
@@ -96,20 +91,21 @@ def _rows(parser: argparse.ArgumentParser, implied: set[str]) -> list[Row]:
 
 
 def _row(action: argparse.Action) -> Row:
-    return _spelling(action), (action.help or "") % vars(action)
+    text = JSON_HELP if action.option_strings == ["--json"] else (action.help or "") % vars(action)
+    return _spelling(action), text
 
 
-def _usage(name: str, parser: argparse.ArgumentParser, implied: set[str], options: list[Row]) -> str:
-    """`[options]` stands for the flags in `options`."""
+def _usage(command: str, parser: argparse.ArgumentParser, implied: set[str], own: list[Row]) -> str:
+    """Its words and flags. A command without subcommands leaves out the flags that are listed under it."""
     # Not argparse's own, which changes with the version of Python and the width of the terminal.
-    words, flags = ["onyx", name], []
+    words, flags = [command], []
     for action in _arguments(parser, implied):
-        if action.option_strings:
-            flags.append("[options]" if _row(action) in options else f"[{_spelling(action)}]")
-        else:
+        if not action.option_strings:
             word = _spelling(action) + (" …" if action.nargs in ("*", "+") else "")
             words.append(f"[{word}]" if action.nargs in ("?", "*") else word)
-    words += sorted(set(flags))
+        elif not (command.startswith("onyx ") and _row(action) in own):
+            flags.append(f"[{_spelling(action)}]")
+    words += sorted(flags)
     if any(group.title == "permissions" for group in parser._action_groups):
         words.append("[permissions]")
     return " ".join(words)
@@ -125,9 +121,8 @@ def _spelling(action: argparse.Action) -> str:
     return f"{flags} [{value}]" if action.nargs == "?" else f"{flags} {value}"
 
 
-def _table(rows: Iterable[Row], heading: str = "Argument") -> str:
-    lines = [" | ".join(cell.replace("|", r"\|") for cell in (f"`{code}`", text)) for code, text in rows]
-    return "\n".join(f"| {line} |" for line in [f"{heading} | Meaning", "--- | ---", *lines]) if lines else ""
+def _list(rows: Iterable[Row]) -> str:
+    return "\n".join(f"- {_described(*row)}" for row in rows)
 
 
 def api_page() -> Iterator[str]:
@@ -165,7 +160,7 @@ def _function(name: str, module: ModuleType) -> Iterator[str]:
     *overloads, function = _definitions(name, module)
     # Overloads are shown only where the function's own signature does not name its options.
     options = [each for each in function.args.kwonlyargs if not _is_private(each)]
-    public = [each for each in overloads if not any(map(_is_private, each.args.kwonlyargs))]
+    public = [each for each in overloads if not any(map(_is_hidden, each.args.kwonlyargs))]
     shown = public if public and not options else [function]
     yield "\n".join(["```py", *(_wrapped(_signature(each)) for each in shown), "```"])
     yield _docstring(function)
@@ -173,6 +168,11 @@ def _function(name: str, module: ModuleType) -> Iterator[str]:
 
 def _is_private(argument: ast.arg) -> bool:
     return argument.arg.startswith("_")
+
+
+def _is_hidden(argument: ast.arg) -> bool:
+    """An overload whose `output` is `Any` only lets a type checker accept unions and the like."""
+    return _is_private(argument) or ast.unparse(argument) == "output: Any"
 
 
 def _signature(function: Function, prefix: str = "") -> str:
@@ -208,7 +208,7 @@ def _class(value: type, prefix: str = "") -> Iterator[str]:
         if isinstance(method, Function) and method.name[0] != "_" and (text := ast.get_docstring(method)):
             is_property = any(ast.unparse(each) == "property" for each in method.decorator_list)
             members.append((method.name if is_property else _signature(method, prefix), text))
-    yield "\n".join(f"- {_described(*member)}" for member in members)
+    yield _list(members)
 
 
 def _fields(node: ast.ClassDef) -> Iterator[tuple[str, str]]:

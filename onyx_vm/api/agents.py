@@ -35,24 +35,24 @@ MAX_REFUSALS = 10
 
 
 class ProgramOptions(TypedDict, total=False):
-    """The options that `run` and `spawn` take, for an agent or for a call of a program."""
+    """The options of `run` and `spawn`, for an agent or a program."""
 
     model: str | Sequence[str] | None
-    """`provider/model`, or a role such as "fast" or "deep". A role that is not configured means the default
-    model. Later models in a list are fallbacks. For a program, this is the default of its agents."""
+    """`provider/model`, a role such as "fast" or "deep", or a list whose later models are fallbacks. For a
+    program, this is the default of its agents."""
     budget: float | None
     """The most that it may spend, within its caller's budget. An agent's budget also covers what its
     function tools start."""
     timeout: Duration | None
     """How long it may work before it raises `AgentTimeout`. An agent's wait for its turn does not count."""
     on: str | None
-    """The pool of workers that runs its commands. All else stays with the run."""
+    """The pool of workers that runs its commands."""
     batch: bool | None
     """Whether its model calls wait for the provider's batch API, at half price."""
 
 
 class AgentOptions(ProgramOptions, total=False):
-    """The further options that `run` and `spawn` take for an agent."""
+    """The further options for an agent."""
 
     type: str
     """The default is "general". A "read" agent cannot write, "claude-code" and "codex" run those tools, and
@@ -62,8 +62,8 @@ class AgentOptions(ProgramOptions, total=False):
     state: Sequence[State[Any] | Grant[Any]]
     """The state that it may use."""
     tools: Sequence[str | Callable[..., Any]] | None
-    """Names of tools, and functions of the program. The default is `["*"]`, which is every available tool.
-    `[]` makes a plain model call."""
+    """Names of tools, and functions of the program. The default, `["*"]`, is every available tool, and `[]`
+    makes a plain model call."""
     cwd: PathLike | None
     """The folder in which it works. It cannot write to the rest of the workspace."""
     system: str | None
@@ -177,8 +177,7 @@ async def run(name: Any = None, **options: Any) -> Any:
     """Run one agent, or a call of a program, and return its result.
 
     An agent's result is its text, or a value of the type `output`, which is anything that pydantic can
-    validate. The model has four attempts, and is told what was wrong. `name` labels the agent in the trace,
-    and may repeat.
+    validate. `name` labels the agent in the trace, and may repeat.
     """
     return await _prepare(name, options)[1]
 

@@ -15,7 +15,7 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800, "": 86_400}
 
 
 def add_run(parser: argparse.ArgumentParser, **options: Any) -> None:
-    parser.add_argument("run", metavar="RUN", help="an id, a unique prefix or `last`", **options)
+    parser.add_argument("run", metavar="RUN", help="a run's id, the start of one, or `last`", **options)
 
 
 def positive(text: str) -> int:
@@ -60,7 +60,7 @@ def add_permission_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("permissions")
     group.add_argument("--allow-net", action="store_true", help="let commands and tools use the network")
     group.add_argument(
-        "--allow-host", action="append", default=[], metavar="HOST[:PORT]", help="let them reach that host"
+        "--allow-host", action="append", default=[], metavar="HOST[:PORT]", help="let them reach this host"
     )
     group.add_argument(
         "--allow-secret",
@@ -70,7 +70,7 @@ def add_permission_flags(parser: argparse.ArgumentParser) -> None:
         help="let the program send that variable to HOST, or to each --allow-host",
     )
     group.add_argument(
-        "--env-file", action="append", default=[], metavar="FILE", help="look for secrets there too"
+        "--env-file", action="append", default=[], metavar="FILE", help="also read secrets from this file"
     )
     group.add_argument("--allow-ssh", action="store_true", help='lend ssh keys to sh(using="ssh")')
     group.add_argument(
@@ -78,9 +78,15 @@ def add_permission_flags(parser: argparse.ArgumentParser) -> None:
     )
     for verb in ("read", "write"):
         group.add_argument(
-            f"--allow-{verb}", action="append", default=[], metavar="PATH", help=f"also {verb} there"
+            f"--allow-{verb}",
+            action="append",
+            default=[],
+            metavar="PATH",
+            help=f"let the run {verb} this path",
         )
-    group.add_argument("--allow-env", action="append", default=[], metavar="NAME", help="pass a variable on")
+    group.add_argument(
+        "--allow-env", action="append", default=[], metavar="NAME", help="pass this variable to commands"
+    )
     group.add_argument("--unconfined", action="store_true", help="run commands with no sandbox")
 
 
@@ -95,16 +101,14 @@ def permissions(args: argparse.Namespace) -> Permissions:
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--budget", metavar="DOLLARS", help="dollars, DOLLARS/day or none")
+    parser.add_argument("--budget", metavar="DOLLARS", help="the most to spend: dollars, DOLLARS/day or none")
     parser.add_argument("--json", action="store_true", help="print the outcome as one JSON object")
     parser.add_argument(
         "-q", "--quiet", action="store_true", help="print only the result, or what went wrong"
     )
-    parser.add_argument(
-        "--detach", action="store_true", help="go on in the background, and print the run's id"
-    )
-    parser.add_argument("--queue", action="store_true", help="leave it to the workers, and print its id")
-    parser.add_argument("--pool", metavar="NAME", help="with --queue: the workers of that pool")
+    parser.add_argument("--detach", action="store_true", help="run in the background, and print the run's id")
+    parser.add_argument("--queue", action="store_true", help="queue the run for a worker, and print its id")
+    parser.add_argument("--pool", metavar="NAME", help="with --queue: use this pool of workers")
     add_permission_flags(parser)
 
 
@@ -122,9 +126,9 @@ def add_session_flags(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="last",
         metavar="RUN",
-        help="carry on the last one in this folder, with its variables and background work",
+        help="reopen this folder's last session, with its variables and background work",
     )
-    parser.add_argument("--model", help="the default model")
-    parser.add_argument("--budget", metavar="DOLLARS", help="for all of it: dollars, DOLLARS/day or none")
-    parser.add_argument("--max-agents", type=positive, metavar="N", help="agents at work at once")
+    parser.add_argument("--model", help="the default model of its agents")
+    parser.add_argument("--budget", metavar="DOLLARS", help="the most to spend: dollars, DOLLARS/day or none")
+    parser.add_argument("--max-agents", type=positive, metavar="N", help="how many agents may work at once")
     add_permission_flags(parser)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class RunSummary:
-    """Return one from the method `run_summary()` of a program's result. Only the top program's is used."""
+    """What a run prints last. Return one from the method `run_summary()` of the top program's result."""
 
     outcome: str
     """One line."""

@@ -12,7 +12,7 @@ from onyx_vm.service import Onyx
 def configure(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
     parser.add_argument("value", nargs="?", metavar="VALUE", help="text, a number, yes or no, or JSON")
-    parser.add_argument("--to", metavar="QUESTION", help="its id or step, if not the oldest")
+    parser.add_argument("--to", metavar="QUESTION", help="the question's id or step (default: the oldest)")
     parser.add_argument("--json", action="store_true", help="list the questions as JSON")
 
 

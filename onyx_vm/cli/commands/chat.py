@@ -1,4 +1,4 @@
-"""Talk to the main agent, which does work itself, and writes, runs and minds programs."""
+"""Talk to an agent that can do work itself, or write, run and watch programs."""
 
 import argparse
 import asyncio
@@ -22,7 +22,7 @@ POLL_SECONDS = 0.04
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "-p", "--prompt", metavar="TEXT", help="say this, print the reply and leave; - reads standard input"
+        "-p", "--prompt", metavar="TEXT", help="send this, print the reply and exit; - reads standard input"
     )
     parser.add_argument("--json", action="store_true", help="with -p, print the outcome as one JSON object")
     parser.add_argument("--ask", action="store_true", help="ask before each tool call that can write or run")

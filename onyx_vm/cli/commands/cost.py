@@ -1,4 +1,4 @@
-"""Say what all runs have spent, in every project and across restarts, pruned runs included."""
+"""Show what the runs of every project have spent, including pruned runs."""
 
 import argparse
 import time
@@ -14,11 +14,14 @@ _HEADER = ("CALLS", "COST", "UNCONFIRMED", "CACHE SAVED", "BATCH SAVED")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--since", metavar="AGE", help="such as 7d, 12h or 2w (default: all time)")
+    parser.add_argument("--since", metavar="AGE", help="count only the last 7d, 12h, 2w or so")
     parser.add_argument(
-        "--by", default="program", metavar="NAMES", help=f"some of {','.join(GROUPS)} (default: program)"
+        "--by",
+        default="program",
+        metavar="NAMES",
+        help=f"group by some of {','.join(GROUPS)} (default: program)",
     )
-    parser.add_argument("--json", action="store_true", help="the total and the groups, as one JSON object")
+    parser.add_argument("--json", action="store_true", help="print the total and the groups as JSON")
 
 
 def main(args: argparse.Namespace) -> int:

@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     arguments.add_run(parser)
     parser.add_argument("step", nargs="?", metavar="STEP", help="only this step, and those inside it")
     parser.add_argument("--stat", action="store_true", help="list the files, and the steps that changed them")
-    parser.add_argument("--json", action="store_true", help="that list, as JSON")
+    parser.add_argument("--json", action="store_true", help="print that list as JSON")
 
 
 def main(args: argparse.Namespace) -> int:

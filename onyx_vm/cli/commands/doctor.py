@@ -1,4 +1,4 @@
-"""Say what is set up and what is not. It contacts only providers that are set up, and only --live spends."""
+"""Check the set-up. It contacts only the providers that are set up, and only --live costs money."""
 
 import argparse
 import asyncio

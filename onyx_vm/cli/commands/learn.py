@@ -1,4 +1,4 @@
-"""Learn memory and skills from this project's runs, review what is proposed, and undo what was done."""
+"""Learn memory and skills from this project's runs, and review or undo the changes."""
 
 import argparse
 import asyncio
@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         added.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print JSON")
         return added
 
-    command(_status, "say whether learning is on, what it has spent, and what waits")
+    command(_status, "show whether learning is on, its cost, and what awaits review")
     run = command(_run, "run one round now")
     run.add_argument("passes", nargs="*", type=_pass, metavar="PASS", help=f"default: {' '.join(PASSES)}")
     run.add_argument("--agent", metavar="NAME", help="only for this agent")

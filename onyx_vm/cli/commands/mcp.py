@@ -17,10 +17,14 @@ from onyx_vm.service import Onyx, read_limit
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", nargs="?", choices=["import"], help="copy servers into config.toml instead")
-    parser.add_argument("file", nargs="?", default=".mcp.json", metavar="FILE", help="for import (.mcp.json)")
+    parser.add_argument(
+        "file", nargs="?", default=".mcp.json", metavar="FILE", help="for import (default: .mcp.json)"
+    )
     parser.add_argument("--yes", action="store_true", help="for import: do not ask")
-    parser.add_argument("--budget", metavar="DOLLARS", help="for all runs together; DOLLARS/day or none")
-    parser.add_argument("--model", help="the default model of its runs")
+    parser.add_argument(
+        "--budget", metavar="DOLLARS", help="for all runs together: dollars, DOLLARS/day or none"
+    )
+    parser.add_argument("--model", help="the default model of its agents")
     arguments.add_permission_flags(parser)
 
 

@@ -11,8 +11,8 @@ from onyx_vm.model_list import matching_models, model_table
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("filter", nargs="?", default="", help="only names that hold this text")
-    parser.add_argument("--all", action="store_true", help="also the vendors whose key is not set")
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--all", action="store_true", help="include providers whose key is not set")
+    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def main(args: argparse.Namespace) -> int:

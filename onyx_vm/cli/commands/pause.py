@@ -1,4 +1,4 @@
-"""Let a run begin nothing new. What is under way finishes, and `onyx resume` lets it go on."""
+"""Stop a run from starting new steps until `onyx resume`. Steps that are under way finish."""
 
 import argparse
 import asyncio

@@ -1,4 +1,4 @@
-"""Script agents live. The API is imported, `await` works at the top level, and variables last."""
+"""Open an interactive Python session, with the API imported and `await` at the top level."""
 
 import argparse
 

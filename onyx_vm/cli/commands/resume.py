@@ -1,4 +1,4 @@
-"""Carry on a run that was interrupted, suspended or paused, from the source stored with it."""
+"""Continue a run that was interrupted, suspended or paused, from the source stored with it."""
 
 import argparse
 import asyncio
@@ -13,10 +13,10 @@ from onyx_vm.service import Onyx, Started, Surroundings
 
 def configure(parser: argparse.ArgumentParser) -> None:
     arguments.add_run(parser, nargs="?")
-    parser.add_argument("--all", action="store_true", help="every interrupted run, side by side")
-    parser.add_argument("--to", metavar="AGENT", help="let only this paused agent or program go on")
+    parser.add_argument("--all", action="store_true", help="resume every interrupted run")
+    parser.add_argument("--to", metavar="AGENT", help="resume only this paused agent or program")
     parser.add_argument(
-        "--write-off", action="store_true", help="stop counting its unconfirmed dollars so far"
+        "--write-off", action="store_true", help="stop counting the calls whose cost was never reported"
     )
     arguments.add_run_flags(parser)
 

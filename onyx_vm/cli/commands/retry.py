@@ -1,4 +1,4 @@
-"""Start a new run from today's source, keeping the finished work of an earlier one that is still valid."""
+"""Start a new run from the current source, keeping the finished work of an earlier one that is still valid."""
 
 import argparse
 import asyncio
@@ -17,14 +17,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     arguments.add_run(parser)
     arguments.add_inputs(parser)
     parser.add_argument(
-        "--redo", action="append", default=[], metavar="STEP", help="do this step again; * is any text"
+        "--redo", action="append", default=[], metavar="STEP", help="run this step again; * matches any text"
     )
     parser.add_argument(
-        "--redo-failed", action="store_true", help="also the failures that the program handled"
+        "--redo-failed", action="store_true", help="also repeat the failures that the program handled"
     )
-    parser.add_argument("--keep", action="store_true", help="keep steps although files have changed since")
-    parser.add_argument("--redo-stale", action="store_true", help="run those steps again")
-    parser.add_argument("--dry-run", action="store_true", help="say what would be kept and what would run")
+    parser.add_argument(
+        "--keep", action="store_true", help="keep steps even if their files have changed since"
+    )
+    parser.add_argument(
+        "--redo-stale", action="store_true", help="repeat steps whose files have changed since"
+    )
+    parser.add_argument(
+        "--dry-run", action="store_true", help="only show what would be kept and what would run"
+    )
     parser.add_argument("--id", metavar="NAME", help="a name for the new run")
     arguments.add_run_flags(parser)
 

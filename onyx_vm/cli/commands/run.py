@@ -13,14 +13,20 @@ from onyx_vm.service import Onyx, Started, Surroundings
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-h", "--help", action="store_true", help="show this, or with PROGRAM its inputs")
-    parser.add_argument("program", nargs="?", metavar="PROGRAM", help="a path or a name; FILE:NAME picks one")
+    parser.add_argument(
+        "program", nargs="?", metavar="PROGRAM", help="a name, a path, or FILE:NAME for one program of a file"
+    )
     arguments.add_inputs(parser)
-    parser.add_argument("--max-agents", type=arguments.positive, metavar="N", help="agents at work at once")
-    parser.add_argument("--batch", action="store_true", help="wait up to a day for each call, at half price")
+    parser.add_argument(
+        "--max-agents", type=arguments.positive, metavar="N", help="how many agents may work at once"
+    )
+    parser.add_argument(
+        "--batch", action="store_true", help="use the batch API: half price, but a call can take a day"
+    )
     parser.add_argument("--id", metavar="NAME", help="a name for the run")
     arguments.add_run_flags(parser)
     parser.add_argument(
-        "--git", metavar="REMOTE", help="with --queue: workers check HEAD out from that remote"
+        "--git", metavar="REMOTE", help="with --queue: the worker fetches HEAD from this remote"
     )
     parser.set_defaults(parser=parser)
 

@@ -14,9 +14,9 @@ SHOWN = 50
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", nargs="?", choices=["list", "prune"], default="list")
-    parser.add_argument("--older-than", metavar="AGE", help="for prune: such as 30d, 12h or 2w")
-    parser.add_argument("--all", action="store_true", help=f"more than the newest {SHOWN}")
-    parser.add_argument("--json", action="store_true", help="all of them, as JSON")
+    parser.add_argument("--older-than", metavar="AGE", help="for prune: an age such as 30d, 12h or 2w")
+    parser.add_argument("--all", action="store_true", help=f"list more than the newest {SHOWN}")
+    parser.add_argument("--json", action="store_true", help="print all runs as JSON")
 
 
 def main(args: argparse.Namespace) -> int:

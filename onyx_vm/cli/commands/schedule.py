@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     when = parser.add_mutually_exclusive_group().add_argument
     when("--cron", metavar="FIELDS", help='minute, hour, day, month and weekday, as in "0 2 * * 1-5"')
     when("--every", metavar="TIME", help="such as 30m, 6h or 1d")
-    parser.add_argument("--tz", metavar="ZONE", help="for --cron, such as Europe/Berlin (this machine's)")
+    parser.add_argument("--tz", metavar="ZONE", help="for --cron, such as Europe/Berlin (default: local)")
     parser.add_argument("-q", "--quiet", action="store_true", help="for run: print no progress")
     parser.add_argument("--detach", action="store_true", help="for run: go on in the background")
 

@@ -1,4 +1,4 @@
-"""Fire schedules, take webhooks, resume runs whose owner died or whose quota is back, and serve the page."""
+"""Fire schedules, take webhooks, resume runs after a crash or an outage, and serve the web page."""
 
 import argparse
 import asyncio
@@ -24,8 +24,8 @@ _LOOPBACK = "127.0.0.1"
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--host", default=_LOOPBACK, help="take webhooks on this address; 0.0.0.0 is every one (%(default)s)")
-    add("--port", type=int, default=DEFAULT_PORT, help="0 is any free one (%(default)s)")
+    add("--host", default=_LOOPBACK, help="the address for webhooks, such as 0.0.0.0 (default: %(default)s)")
+    add("--port", type=int, default=DEFAULT_PORT, help="0 picks a free port (default: %(default)s)")
     add("--install", action="store_true", help="write a systemd or launchd file that keeps it running")
 
 

@@ -1,4 +1,4 @@
-"""List the skills that agents have here, look after forks, and add or update packs."""
+"""Manage skills, packs (collections of skills) and forks (copies that learning has changed)."""
 
 import argparse
 import asyncio
@@ -38,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         each.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print JSON")
     command(_diff, "show how a fork differs from its source", "name")
     resolve = command(_resolve, "show or settle a fork's conflicts with its source", "name")
-    resolve.add_argument("--keep", choices=("fork", "source"), help="whose lines agents get")
+    resolve.add_argument("--keep", choices=("fork", "source"), help="the side that wins each conflict")
     command(_drop, "delete a fork or a learned skill", "name")
     add = command(_add, "add a pack from a git URL or a folder", "source")
     add.add_argument("--name", help="default: the last part of SOURCE")

@@ -13,13 +13,13 @@ from onyx_vm.model.protocol import MAX_STATE_BYTES, encode
 from onyx_vm.service import Namespace, Onyx
 
 _ACTIONS = {
-    "list": "the namespaces",
+    "list": "list the names",
     "get": "print a value as JSON",
     "set": "replace a value, which must fit the last known schema",
-    "history": "who wrote what, and when",
+    "history": "show who wrote what, and when",
     "reset": "go back to the initial value",
     "restore": "go back to a version in the history",
-    "join": "copy this folder's earlier state to its name in [projects], and replace nothing there",
+    "join": "copy this folder's earlier state to its name in [projects], replacing nothing",
 }
 
 
@@ -32,14 +32,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         if name == "set":
             action.add_argument("value", metavar="JSON", help="the value, or @FILE")
             action.add_argument(
-                "--force", action="store_true", help="skip the schema, to migrate ahead of a program"
+                "--force", action="store_true", help="set a value that does not fit the schema"
             )
         if name in ("get", "restore"):
             action.add_argument("--version" if name == "get" else "version", type=int, metavar="VERSION")
         if name == "join":
             continue
-        action.add_argument("--run", metavar="RUN", help='that run\'s scope="run" state instead')
-        action.add_argument("--json", action="store_true")
+        action.add_argument("--run", metavar="RUN", help='use that run\'s scope="run" state')
+        action.add_argument("--json", action="store_true", help="print JSON")
 
 
 def main(args: argparse.Namespace) -> int:

@@ -12,7 +12,11 @@ from onyx_vm.service import Onyx
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", choices=["copy"])
     parser.add_argument(
-        "--from", dest="source", type=Path, metavar="FILE", help="another file than $ONYX_HOME/onyx.db"
+        "--from",
+        dest="source",
+        type=Path,
+        metavar="FILE",
+        help="the SQLite file (default: $ONYX_HOME/onyx.db)",
     )
     parser.add_argument("--json", action="store_true", help="print what was copied as JSON")
 

@@ -35,16 +35,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_run(parser, nargs="?", default="last")
     add("step", nargs="?", metavar="STEP", help="a step's path, the end of one, or an agent's name")
-    add("--json", action="store_true", help="one JSON object a line")
-    add("--all", action="store_true", help="fold no steps in the tree")
-    add("--generation", type=int, metavar="N", help="of a run that used restart(): only that one, from 1")
+    add("--json", action="store_true", help="print one JSON object a line")
+    add("--all", action="store_true", help="show every step in the tree")
+    add("--generation", type=int, metavar="N", help="show only the Nth part of a run that used restart()")
     view = parser.add_mutually_exclusive_group().add_argument
-    view("--follow", action="store_true", help="keep up with the run until it stops")
-    view("--cost", action="store_true", help="the source, with dollars, time and calls beside each line")
-    view("--request", type=int, metavar="N", help="STEP's Nth model request as it was sent; -1 is the last")
-    view("--html", type=Path, metavar="FILE", help="write the web page's view of the run as one file")
-    view("--otel", action="store_true", help="send the run to the collector that OTEL_* variables name")
-    view("--schema", action="store_true", help="print the JSON Schema of the lines of --json")
+    view("--follow", action="store_true", help="follow the run until it stops")
+    view("--cost", action="store_true", help="show the cost, time and calls of each source line")
+    view("--request", type=int, metavar="N", help="show STEP's Nth model request; -1 is the last")
+    view("--html", type=Path, metavar="FILE", help="save the trace as one web page")
+    view("--otel", action="store_true", help="send the run to your OpenTelemetry collector")
+    view("--schema", action="store_true", help="print the JSON Schema of --json")
 
 
 def main(args: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""Take back what a run, or one of its steps, changed in the files. Later edits and git's history stay."""
+"""Undo what a run, or one of its steps, changed in the files. Later edits and git's history stay."""
 
 import argparse
 import asyncio
@@ -16,7 +16,7 @@ from onyx_vm.trace.words import counted
 def configure(parser: argparse.ArgumentParser) -> None:
     arguments.add_run(parser)
     parser.add_argument("step", nargs="?", metavar="STEP", help="only this step, and those inside it")
-    parser.add_argument("--redo", action="store_true", help="take back the last undo of this run")
+    parser.add_argument("--redo", action="store_true", help="reverse the last undo of this run")
     parser.add_argument("--json", action="store_true", help="print what was done as one JSON object")
 
 

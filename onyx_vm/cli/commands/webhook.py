@@ -15,7 +15,11 @@ from onyx_vm.service.triggers import Triggers
 def configure(parser: argparse.ArgumentParser) -> None:
     shared.add_arguments(parser)
     parser.add_argument(
-        "--rate", type=arguments.positive, default=60, metavar="N", help="deliveries in a minute (60)"
+        "--rate",
+        type=arguments.positive,
+        default=60,
+        metavar="N",
+        help="the most deliveries in a minute (default: 60)",
     )
 
 

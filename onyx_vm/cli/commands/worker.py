@@ -14,20 +14,22 @@ from onyx_vm.service import Onyx
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--pool", action="append", metavar="NAME", help="serve this pool, and not `default`")
+    parser.add_argument(
+        "--pool", action="append", metavar="NAME", help="the pool to serve (default: `default`)"
+    )
     parser.add_argument(
         "--concurrency",
         type=arguments.positive,
         default=8,
         metavar="N",
-        help="runs at once, and steps at once (8)",
+        help="how many runs, and how many steps, at once (default: 8)",
     )
     parser.add_argument(
         "--park-after",
         type=arguments.positive,
         default=30,
         metavar="SECONDS",
-        help="a run that will sleep longer than this gives up its place (30)",
+        help="release a run that waits longer than this (default: 30)",
     )
     arguments.add_permission_flags(parser)
 
