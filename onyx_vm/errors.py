@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 
 class OrchestrationError(Exception):
-    """`file` and `line` are the program's call that failed; `step` names it in the trace."""
+    """The base class. Its fields say which call of the program failed."""
 
     file: str | None = None
     line: int | None = None
@@ -20,7 +20,7 @@ class AgentBlocked(AgentError):
 
 
 class AgentFailed(AgentError):
-    """It gave up, never met its output type, or its provider refused the request."""
+    """It gave up, gave no valid result, or its provider refused the request."""
 
 
 class StepLimitExceeded(AgentError):
@@ -36,22 +36,22 @@ class AgentTimeout(AgentError):
 
 
 class BudgetExceeded(OrchestrationError):
-    """A program's or the run's budget is spent. `except AgentError` does not swallow it."""
+    """A program's or the run's budget is spent."""
 
     owner: str | None = None
     """The step of the program whose budget it was."""
 
 
 class StateError(OrchestrationError):
-    """An illegal change, or stored data that no longer fits its model. Nothing was changed."""
+    """A write is invalid, or stored data no longer fits its model. Nothing was changed."""
 
 
 class InvalidProgram(OrchestrationError):
-    """Syntax, a forbidden construct, a missing import or permission, a wrong input or return value."""
+    """The source, an input or a result is invalid, or a permission is missing."""
 
 
 class Cancelled(OrchestrationError):
-    """`result()` of a cancelled handle."""
+    """The handle whose result was awaited has been cancelled."""
 
 
 class CommandFailed(OrchestrationError):
@@ -63,7 +63,7 @@ class CommandFailed(OrchestrationError):
 
 
 class CommandTimeout(OrchestrationError):
-    """A command was killed at its `timeout`. It holds the output so far."""
+    """A command was killed at its `timeout`."""
 
     stdout = ""
     stderr = ""

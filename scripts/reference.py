@@ -231,7 +231,7 @@ def _described(code: str, text: str) -> str:
 
 def _error_tree(error: type, errors: list[type[Exception]], indent: str = "") -> Iterator[str]:
     (node,) = _definitions(error.__name__, sys.modules[error.__module__])
-    fields = ", ".join(f"`{code}`" for code, _ in _fields(node))
+    fields = ", ".join(f"`{code.partition(':')[0]}`" for code, _ in _fields(node))
     line = f"{indent}- {_described(error.__name__, _docstring(node))}"
     yield f"{line} It has {fields}." if fields else line
     for child in errors:
