@@ -1,4 +1,4 @@
-"""Start a new run from the current source, keeping the finished work of an earlier one that is still valid."""
+"""Start a new run from the current source, keeping the finished steps that are still valid."""
 
 import argparse
 import asyncio
