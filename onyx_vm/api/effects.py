@@ -47,7 +47,7 @@ def optional_path(path: PathLike | None) -> str | None:
 
 @effect
 async def checkpoint(message: str = "", name: str | None = None, data: Any = None) -> None:
-    """Record progress in the trace. The web page plots the numbers in `data`."""
+    """Record progress. The web page plots the numbers in `data`, and the name "attention" wakes a chat."""
     await request(new_step("checkpoint"), protocol.Checkpoint(message, name, jsonable(data)))
 
 

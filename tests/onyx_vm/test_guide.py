@@ -27,6 +27,8 @@ def test_it_has_every_public_name_and_explains_every_option_of_an_agent():
         "await append(",
         "fallbacks",
         "fell_short=True",
+        "[redacted:NAME]",
+        '"attention"',
     ],
 )
 def test_it_shows_how_to_use(usage):

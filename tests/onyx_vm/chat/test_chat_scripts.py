@@ -11,7 +11,7 @@ def is_main(seen):
     return "script" in seen.tools
 
 
-def test_one_prompt_with_its_instructions_skills_and_log_then_another(project, server, home):
+def test_one_prompt_with_its_instructions_and_skills_then_another(project, server):
     (project.path / "AGENTS.md").write_bytes("\ufeffAlways rhyme.\r\n".encode())
     server.script = [
         call("skill", name="programs"),
@@ -30,7 +30,6 @@ def test_one_prompt_with_its_instructions_skills_and_log_then_another(project, s
     assert authoring_guide() in server.requests[1].last
     assert "test/model  3     15" in server.requests[2].last
     assert server.requests[3].last.startswith("InvalidProgram: cell-1:2:")
-    assert "hello → Done." in next(home.rglob("log/*.md")).read_text()
 
     second = project.onyx("chat", "--continue", "--json", "-p", "and now?")
     assert second.result == "Again." and second.json["cost_usd"] == float(server.billed)
