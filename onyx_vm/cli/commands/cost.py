@@ -14,7 +14,7 @@ _HEADER = ("CALLS", "COST", "UNCONFIRMED", "CACHE SAVED", "BATCH SAVED")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--since", metavar="AGE", help="count only the last 7d, 12h, 2w or so")
+    parser.add_argument("--since", metavar="AGE", help="an age such as 7d, 12h or 2w (default: all time)")
     parser.add_argument(
         "--by",
         default="program",
