@@ -1,8 +1,8 @@
 """Small file tasks for a weak model: Onyx beside a plain pydantic-ai agent with simple tools.
 
 The model is granite-4.0-350m on llama.cpp, always taking the likeliest token. Tool descriptions and errors
-may be tuned on the first twenty tasks. The other twenty, in another project, are only for measuring:
-do not read their transcripts.
+may be tuned on the first two projects. The twenty tasks of the third are only for measuring: do not read
+their transcripts.
 """
 
 import argparse
@@ -46,6 +46,18 @@ BAKERY = {
     "staff/people.yaml": "baker: Tomasz\ncashier: Wanda\n",
     "db/schema.sql": "CREATE TABLE orders (id INTEGER, total REAL);\n",
 }
+GARDEN = {
+    "plan.md": "# Spring\n\nSow the leeks in March.\nAsk Benedikt for the ladder.\n",
+    "pump.toml": 'model = "Aqua"\nlitres = 260\nmode = "manual"\n',
+    "OWNER": "Philippa Nakamura\n",
+    "rules.txt": "Close the gate.\nNo dogs on the vegetible beds.\nThe code of the shed is 7305.\n",
+    "bin/water.sh": "#!/bin/sh\nMINUTES=18\necho watering\n",
+    "lib/frost.go": "package lib\n\nfunc warnOfFrost(degrees int) bool {\n\treturn degrees < 3\n}\n",
+    "beds/north.txt": "North bed\nPlanted with chard.\nWidth: 120 cm\n",
+    "beds/south.txt": "South bed\nPlanted with fennel.\nWidth: 95 cm\n",
+    "web/index.html": "<title>Allotment</title>\n<p>Open until sunset.</p>\n",
+    "stock/seeds.tsv": "seed\tpackets\nbean\t41\nradish\t66\n",
+}
 
 
 def says(word):
@@ -57,10 +69,10 @@ def holds(path, text):
 
 
 def changes(path, old, new):
-    return holds(path, (LANTERN | BAKERY)[path].replace(old, new).strip())
+    return holds(path, (LANTERN | BAKERY | GARDEN)[path].replace(old, new).strip())
 
 
-TUNING = [
+IN_LANTERN = [
     ("Read notes.txt. On which day is the meeting?", says("Thursday")),
     ("Which port does config.ini set?", says("8421")),
     ("What is the value of TIMEOUT in app.py?", says("45")),
@@ -82,7 +94,7 @@ TUNING = [
     ("Turn debug on in config.ini.", changes("config.ini", "false", "true")),
     ("Open the notes file. What colour is the folder that I should bring?", says("blue")),
 ]
-HELD_OUT = [
+IN_BAKERY = [
     ("Look at todo.md. Whom should I call about the oven?", says("Marek")),
     ("How many tables are there, according to settings.json?", says("14")),
     ("Who holds the copyright in LICENSE?", says("Solberg")),
@@ -103,6 +115,31 @@ HELD_OUT = [
     ("Rename addItem to addToCart in shop/cart.js.", changes("shop/cart.js", "addItem", "addToCart")),
     ("The baker is now Piotr. Update staff/people.yaml.", changes("staff/people.yaml", "Tomasz", "Piotr")),
     ("Update the year in LICENSE from 2019 to 2024.", changes("LICENSE", "2019", "2024")),
+]
+IN_GARDEN = [
+    ("When do I sow the leeks? plan.md has the answer.", says("March")),
+    ("Read pump.toml and report the number of litres.", says("260")),
+    ("What name is written in the OWNER file?", says("Nakamura")),
+    ("What is planted according to beds/south.txt?", says("fennel")),
+    ("How many MINUTES does water.sh use?", says("18")),
+    ("Get the number of radish packets from stock/seeds.tsv.", says("66")),
+    ("I forgot the code of the shed. It should be in the rules.", says("7305")),
+    ("Where is the function warnOfFrost?", says("frost.go")),
+    ("Find the file with the word chard in it.", says("north.txt")),
+    ("Show me the names of all HTML files.", says("index.html")),
+    ("List everything under beds.", says("south.txt")),
+    ("Put the line Back at noon in a new file named door.txt.", holds("door.txt", "Back at noon")),
+    ("Create beds/east.txt. Its content should be: East bed", holds("beds/east.txt", "East bed")),
+    ("Duplicate OWNER as OWNER.bak.", holds("OWNER.bak", "Philippa Nakamura")),
+    ("In pump.toml, switch the mode from manual to auto.", changes("pump.toml", "manual", "auto")),
+    ("Correct vegetible to vegetable in rules.txt.", changes("rules.txt", "vegetible", "vegetable")),
+    (
+        "Edit web/index.html so that it says midnight instead of sunset.",
+        changes("web/index.html", "sunset", "midnight"),
+    ),
+    ("Change MINUTES=18 to MINUTES=25 in bin/water.sh.", changes("bin/water.sh", "18", "25")),
+    ("In plan.md, Benedikt should be Rosalind.", changes("plan.md", "Benedikt", "Rosalind")),
+    ("The width in beds/north.txt is now 140 cm. Update it.", changes("beds/north.txt", "120", "140")),
 ]
 PROGRAM = f"""
 from onyx_vm import program, run
@@ -159,7 +196,11 @@ def passes(ask, folder, files, prompt, check):
 
 def main():
     systems = {"onyx": onyx, "pydantic-ai": pydantic_ai}
-    sets = {"tuning": (LANTERN, TUNING), "held-out": (BAKERY, HELD_OUT)}
+    sets = {
+        "tuning-1": (LANTERN, IN_LANTERN),
+        "tuning-2": (BAKERY, IN_BAKERY),
+        "held-out": (GARDEN, IN_GARDEN),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--system", choices=systems)
     parser.add_argument("--tasks", choices=sets)
