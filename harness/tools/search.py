@@ -28,7 +28,7 @@ MAX_CONTEXT = 100
 MAX_FETCHED_LINES = 10_000
 _CUT_LINE = re.compile(r"(?m)^(.*)( \[\.\.\. (?:omitted end of long line|\d+ more match(?:es)?)\])")
 BEFORE_MATCH = 100
-NO_FILE = "No file has such a name. To search inside files, call grep."
+NO_FILE = 'No file has such a name. Use grep to search inside files, or list all with the pattern "*".'
 
 # A line that matches has its number, column and byte offset. One of context has no column.
 _PLACE = re.compile(r"(?P<line>\d+)(?::(?P<column>\d+):(?P<offset>\d+):|-\d+-)")

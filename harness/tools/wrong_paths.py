@@ -48,6 +48,8 @@ def advising(workspace: Workspace, tool: str, path: str, *, creates: bool = Fals
 def _advice(workspace: Workspace, tool: str, path: str) -> str:
     near = _respelt(workspace, path)
     match _namesakes(workspace, Path(path).name) or ([near] if near else []):
+        case [] if path.isidentifier():
+            return f' To find a file that has this word, call grep with {{"pattern": "{path}"}}.'
         case []:
             return ' To see which files there are, call glob with {"pattern": "*"}.'
         case [only]:

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.anyio
         (call("read_file", path="lantern.py"), 'Call read_file again with "path": "src/lantern.py".'),
         (call("read_file", path="/path/to/Lantern"), 'Call read_file again with "path": "src/lantern.py".'),
         (call("read_file", path="util.py"), "one of these paths: lib/util.py, src/util.py"),
+        (call("read_file", path="parseDate"), 'call grep with {"pattern": "parseDate"}.'),
         (call("read_file", path="other.md"), 'call glob with {"pattern": "*"}.'),
         (call("edit_file", path="/a.txt", old="a", new="b"), 'Call edit_file again with "path": "a.txt".'),
         (call("write_file", path="/b.txt", content="b"), 'call write_file again with "path": "b.txt".'),
