@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from harness.errors import AgentStopped, ToolError
-from harness.loop.non_answers import claims_no_access, why_no_answer
+from harness.loop.non_answers import denies_file_access, why_no_answer
 from harness.loop.tool_runner import decode_arguments
 from harness.messages import Assistant, ToolResult
 from harness.output import Output
@@ -23,9 +23,7 @@ _CUT = (
     "Your reply was cut off at the output limit, so it does not count. "
     "Write it again from the start, and more briefly."
 )
-_TRY_A_TOOL = (
-    "You have tried no tool. If none fits, give your answer again. Otherwise call one of these now: {}."
-)
+_CAN_READ = "You can read files. If the task needs one, call read_file now. If not, give your answer again."
 
 Check = Callable[[], Awaitable[str | None]]
 
@@ -88,11 +86,9 @@ class Ending:
             return await self._judge_calls(reply, results, finished)
         if why := why_no_answer(reply.text, tools):
             return self._ask_again(reply, why, tools)
-        if tools and not self._has_tried and claims_no_access(reply.text):
+        if "read_file" in tools and not self._has_tried and denies_file_access(reply.text):
             self._has_tried = True
-            return _TRY_A_TOOL.format(
-                ", ".join(name for name in tools if name not in ("finish", give_up.name))
-            )
+            return _CAN_READ
         if not self._output:
             return await self._objection() or Finished(reply.text)
         try:

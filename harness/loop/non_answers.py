@@ -18,11 +18,12 @@ _START_OF_JSON = re.compile(r"(?:^|: )[ \t]*(?=[{\[])", re.MULTILINE)
 _PYTHON_CALL = re.compile(r"\[?([\w-]+)\((?:\w+ ?=|[\"'{)]).*", re.DOTALL)
 _FENCE = re.compile(r"^[ \t]*```\w*[ \t]*$", re.MULTILINE)
 _MOST_STARTS = 20
-_NO_ACCESS = re.compile(
-    r"(?:[^.\n]{0,40} )?I(?:(?:['’]m| am) (?:not |un)able to| can(?:not|['’]t)) (?:directly )?"
-    r"(?:read|open|access|look|inspect|see|view|search|edit|modify|write|create|list)\b"
-    r"|(?:[^.\n]{0,40} )?I (?:do(?: not|n['’]t) have|have no) (?:\w+ ){0,2}(?:access|tools?|ability)\b"
+_NO_FILE_ACCESS = re.compile(
+    r"(?:I['’]m sorry, but )?I(?:(?:['’]m| am) (?:not |un)able to| can(?:not|['’]t)"
+    r"| do(?: not|n['’]t) have the \w+ to) (?:directly )?(?:read|open|access) (?:or \w+ )?files\b"
+    r"|(?:I['’]m sorry, but )?I (?:do(?: not|n['’]t) have|have no) (?:file access|access to (?:the )?files)\b"
 )
+_LONGEST_EXCUSE = 300
 
 
 def why_no_answer(text: str, tools: Collection[str]) -> str | None:
@@ -45,9 +46,12 @@ def why_no_answer(text: str, tools: Collection[str]) -> str | None:
     return None
 
 
-def claims_no_access(text: str) -> bool:
-    """Weak models open with this from habit, though they have the very tool."""
-    return bool(_NO_ACCESS.match(text.lstrip()))
+def denies_file_access(text: str) -> bool:
+    """It only says that it cannot read files at all, as weak models do with `read_file` at hand.
+
+    "I can't see a bug" is an answer. So is a long reply, which a second one might not repeat.
+    """
+    return len(text) <= _LONGEST_EXCUSE and bool(_NO_FILE_ACCESS.match(text.lstrip()))
 
 
 def _is_call(value: Any, tools: Collection[str]) -> bool:

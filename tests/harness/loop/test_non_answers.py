@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import Literal
 
 import pytest
@@ -11,6 +12,7 @@ from harness.testing import call, scripted_model
 
 pytestmark = pytest.mark.anyio
 
+READ_FILE = replace(echo, name="read_file")
 NON_ANSWERS = [
     "",
     " \n",
@@ -54,17 +56,34 @@ async def test_an_answer_about_calls_is_an_answer(answer):
 
 @pytest.mark.parametrize(
     "claim",
-    ["I’m not able to read files.", "I'm sorry, but I don't have a tool for it.", "I have no file access"],
+    [
+        "I’m not able to read files.",
+        "I'm sorry, but I don't have the ability to access or modify files.",
+        "I have no file access",
+    ],
 )
-async def test_a_claim_of_no_access_is_questioned_once_if_no_tool_was_tried(claim):
-    async def requests(script, **options):
+async def test_a_claim_of_no_file_access_is_questioned_once_if_no_tool_was_tried(claim):
+    async def requests(script, tools):
         model = scripted_model(script)
-        assert await Agent(model, **options).run("Read a.txt.") == claim
+        assert await Agent(model, tools=tools).run("Read a.txt.") == claim
         return model.provider.requests
 
-    assert (await requests([claim, claim], tools=[echo]))[1].messages[-1].text.endswith("now: echo.")
-    assert len(await requests([call("echo", text="a"), claim], tools=[echo])) == 2
-    assert len(await requests([claim])) == 1
+    assert "call read_file now" in (await requests([claim, claim], [READ_FILE]))[1].messages[-1].text
+    assert len(await requests([call("read_file"), claim], [READ_FILE])) == 2
+    assert len(await requests([claim], [echo])) == 1
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "I can't see any bug in this diff.",
+        "I don't have access to the network, so the version is unknown.",
+        "I cannot edit files here. The fix is to close the socket.",
+        "I can't read files outside the project. " + "This is what the pasted code does. " * 10,
+    ],
+)
+async def test_an_honest_limit_is_an_answer(answer):
+    assert await Agent(scripted_model([answer]), tools=[READ_FILE]).run("Review it.") == answer
 
 
 async def test_null_for_an_optional_argument_is_its_default():
