@@ -20,7 +20,7 @@ _NOTE = "\n[An image is left out here, because your server refused it. Do not gu
 _TOOL_NUMBER = re.compile(
     r"(?:function_?declarations|tools(?!\[0\]\.function_?declarations))[.\[](\d+)", re.I
 )
-_NO_TEMPERATURE = re.compile(r"temperature.*(support|deprecated|may only)|support.*temperature", re.I)
+_NO_TEMPERATURE = re.compile(r"temperature.*(support|deprecated|may only|range)|support.*temperature", re.I)
 
 
 def without(request: Request, omitted: Omissions) -> Request:

@@ -79,10 +79,14 @@ async def test_an_optional_tool_that_is_refused_is_left_out_by_name(complaint):
             await Agent(server.model(), tools=[fine, replace(odd, optional=False)]).run("go")
 
 
-async def test_a_temperature_is_sent_unless_the_model_takes_none():
-    with ModelServer([Failure(400, "Unsupported parameter: 'temperature'"), "ok"]) as server:
-        assert await Agent(server.model(), temperature=0).run("go") == "ok"
-        assert [each.body.get("temperature") for each in server.requests] == [0, None]
+@pytest.mark.parametrize(
+    ("temperature", "complaint"),
+    [(0, "Unsupported parameter: 'temperature'"), (1.5, "temperature: range: 0..1")],
+)
+async def test_a_temperature_is_sent_unless_the_model_refuses_it(temperature, complaint):
+    with ModelServer([Failure(400, complaint), "ok"]) as server:
+        assert await Agent(server.model(), temperature=temperature).run("go") == "ok"
+        assert [each.body.get("temperature") for each in server.requests] == [temperature, None]
 
 
 @pytest.mark.parametrize(("used", "requests"), [(2_000, 2), (9_000, 1)])
