@@ -135,11 +135,20 @@ def _download(repo: str) -> str:
         pass  # Not here yet, or not all of it.
     print(f"Downloading {repo} from Hugging Face, once.", file=sys.stderr, flush=True)
     try:
-        return str(snapshot_download(repo, **files))
+        folder = str(snapshot_download(repo, **files))
     except Exception as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         advice = "Check the name and the network; a gated model needs HF_TOKEN."
         raise Unusable(f"cannot download it: {cause}\n{advice}") from None
+    _remove_partial_copies(Path(folder).parents[1] / "blobs")
+    return folder
+
+
+def _remove_partial_copies(blobs: Path) -> None:
+    """The hub's client starts a stopped download again in a new file, and leaves the old gigabytes behind."""
+    for partial in blobs.glob("*.incomplete"):
+        if (blobs / partial.name.partition(".")[0]).exists():
+            partial.unlink(missing_ok=True)
 
 
 def _request(body: dict[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 from contextlib import aclosing
 from importlib.util import find_spec
 
@@ -92,6 +93,22 @@ def test_half_a_model_is_not_taken_for_a_whole_one(tmp_path):
     assert what_is_missing(tmp_path) == "the end of model-00002-of-00002.safetensors"
     (tmp_path / "tokenizer.json").unlink()
     assert what_is_missing(tmp_path) == "tokenizer.json"
+
+
+async def test_a_stopped_download_is_finished_and_its_remains_removed(models, tmp_path, monkeypatch):
+    whole = llama.model_folder()
+    cached = tmp_path / whole.parents[1].name
+    shutil.copytree(whole.parents[1] / "refs", cached / "refs")
+    (snapshot := cached / "snapshots" / whole.name).mkdir(parents=True)
+    copy_of_the_model(snapshot)
+    (snapshot / "tokenizer.json").unlink()
+    (blobs := cached / "blobs").mkdir()
+    (blobs / f"{(whole / 'tokenizer.json').readlink().name}.1d554ece.incomplete").write_text("{")
+    (under_way := blobs / "another.5b90052a.incomplete").touch()
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(ProviderError, match="no place for tools"):  # Which does not wait for it to load.
+        await models.get(TINY_MODEL).provider.complete(Request("", [User("Read a file.")], [echo]))
+    assert what_is_missing(snapshot) is None and list(blobs.glob("*.incomplete")) == [under_way]
 
 
 async def test_a_model_that_it_cannot_run_gets_advice_and_no_backtrace(models, tmp_path, monkeypatch, capfd):
