@@ -39,7 +39,8 @@ may need another's result, and no two should change the same file. Prefer few ta
 
 WORK = """\
 Do your task, and test it. Other workers are doing the rest of the objective in their own copies, and all \
-will be merged, so change only what the task needs and leave no stray files. It will be committed for you."""
+will be merged, so change only what the task needs and leave no stray files. It will be committed for you, \
+and checked in a fresh copy, which has no ignored file that you wrote and no package that you installed."""
 
 AGAIN = """\
 Another worker has tried this task, and its work is in your copy, on top of the branch as it is now. Keep \
@@ -188,9 +189,7 @@ class Crew:
                     self.undecided.append(job)
                 elif stop:
                     await self.try_again(job)
-                if task.status != "failed":
-                    await tree.discard()  # With what its tests left behind.
-            task.kept_on = [tree.branch] if tree.kept else []
+            task.kept_on = [tree.branch] if tree.kept and task.status == "failed" else []
             await self.hand_in(job, is_final=not isinstance(stop, Undecided))
 
     async def attempt(

@@ -10,11 +10,6 @@ from stdlib_programs.failures import named_failures, passed_count
 from stdlib_programs.prompts import bullets
 
 NOT_RUNNABLE = (126, 127)
-REMOVE_LEFTOVERS = """
-git reset -q --hard
-git ls-files -z --others --exclude-standard | while IFS= read -r -d '' file; do
-    case $'\\n'$1$'\\n' in *$'\\n'"$file"$'\\n'*) ;; *) rm -f -- "$file" ;; esac
-done"""
 # A squash commits nothing, but git wants a name all the same.
 APPLY = """
 git reset -q --hard
@@ -61,13 +56,8 @@ class Gate:
 
     async def refresh(self) -> None:
         head = await git("rev-parse", "HEAD")
-        if head != self.head and (self.check or self.setup):
-            async with worktree("check", base=head, setup=self.setup) as tree:
-                try:
-                    self.now = await run_check(self.check, tree.path)
-                finally:
-                    await tree.discard()
-        self.head = head
+        if head != self.head:
+            self.head, self.now = head, await self.check_at(head)
 
     async def merge(self, tree: Worktree, works: list[Work]) -> None:
         """Raises Stopped unless they are merged. Then the worktree is back at the first of them."""
@@ -78,25 +68,27 @@ class Gate:
                 for work in works:
                     if conflicts := await apply(tree, work.commit):
                         raise Stopped(f"It conflicts with work merged meanwhile, in {', '.join(conflicts)}.")
-                    await tree.commit(work.title)
-                after = await self.check_in(tree)
+                    checked = await tree.commit(work.title)
+                try:
+                    after = await self.check_at(checked)
+                except CommandFailed as error:
+                    raise Stopped(f"A fresh worktree with this work could not be set up: {error}") from None
                 self.judge(after)
             except Stopped:
                 await git("reset", "-q", "--hard", works[0].commit, cwd=tree.path)
                 raise
-            checked = await git("rev-parse", "HEAD", cwd=tree.path)
             await tree.merge()
             self.head, self.now = checked, after
 
-    async def check_in(self, tree: Worktree) -> Checked:
-        """What the check writes must not be merged as if it were work."""
-        if not self.check:
+    async def check_at(self, commit: str) -> Checked:
+        """In a fresh worktree, since a worker's own may pass only by files that no commit holds."""
+        if not (self.check or self.setup):
             return Checked()
-        before = await git("ls-files", "-z", "--others", "--exclude-standard", cwd=tree.path)
-        checked = await run_check(self.check, tree.path)
-        script = ["bash", "-ec", REMOVE_LEFTOVERS, "bash", before.replace("\0", "\n")]
-        await sh(script, cwd=tree.path, rerun=True, name="git", quiet=True)
-        return checked
+        async with worktree("check", base=commit, setup=self.setup) as tree:
+            try:
+                return await run_check(self.check, tree.path)
+            finally:
+                await tree.discard()
 
     def judge(self, after: Checked) -> None:
         if not after.failure:

@@ -124,6 +124,16 @@ def test_tasks_that_pass_apart_and_fail_together_do_not_both_merge(tmp_path):
     assert git(tmp_path, "ls-files").split() == ["a", "c", "readme"]
 
 
+def test_a_task_is_judged_by_what_it_commits_and_ignored_work_is_not_thrown_away(tmp_path):
+    moves = {
+        "needs": [shell("mkdir -p lib; touch lib/helper uses"), "ok"],
+        "only": [shell("mkdir lib; touch lib/all"), "ok"],
+    }
+    ran = one_round(tmp_path, {".gitignore": "lib/"}, "test ! -f uses -o -f lib/helper", moves)
+    assert statuses(ran) == {"needs": "failed", "only": "unchanged"} and not (tmp_path / "uses").exists()
+    assert "(lib/all), so it is kept" in ran.printed
+
+
 @pytest.mark.parametrize("check", ["test -f untracked", "no-such-command"])
 def test_a_check_that_cannot_work_in_a_worktree_costs_nothing(tmp_path, check):
     ran = run_program(
