@@ -238,6 +238,11 @@ ignored_output() (
         awk 'NR <= 5 { printf "%s%s", (NR > 1 ? ", " : ""), $0 } END { if (NR > 5) printf " and %d more", NR - 5 }'
 )
 
+# A submodule's repository is deleted with the worktree, even if a merged commit refers to it.
+submodule_work() {
+    [ ! -f "$path/.gitmodules" ] || there submodule foreach -q --recursive 'git rev-list -1 HEAD --not --remotes --tags'
+}
+
 # Prints why it is kept, or an empty line. Further lines tell what became of one that is not.
 leave() {
     lock
@@ -250,6 +255,7 @@ leave() {
         [ -z "$pending" ] || { say "has uncommitted changes"; return; }
         work=$(there rev-parse HEAD) output=$(ignored_output)
         is_merged "$work" || { say "has commits that are not merged"; return; }
+        [ -z "$(submodule_work)" ] || { say "has commits in a submodule that are not pushed"; return; }
         if [ -n "$output" ] && [ "$work" = "$record_base" ]; then
             say "has ignored files that no commit holds ($output)"
             return

@@ -77,3 +77,14 @@ def test_ignored_output_keeps_a_worktree_and_caches_do_not(repo):
 def test_ignored_files_that_go_with_a_merged_worktree_are_named(repo):
     ran = run(repo, work="echo b > b.txt; mkdir out; touch out/bundle.js")
     assert not ran.result[1] and "ignored files: out/bundle.js." in ran.printed and clean(repo.path)
+
+
+def test_commits_that_only_its_submodule_has_keep_a_worktree(repo):
+    library = repository(repo.path / "out/library", {"a": "a"})
+    allowed = "protocol.file.allow=always"
+    git(repo.path, "-c", allowed, "submodule", "add", "-q", str(library), "lib")
+    git(repo.path, "commit", "-qm", "Add a submodule")
+    use = f"git -c {allowed} submodule update --init"
+    assert not run(repo, work=use).result[1]
+    ran = run(repo, work=f"{use} && git -C lib -c user.name=A -c user.email=a@b commit --allow-empty -m new")
+    assert ran.result[1] and "has commits in a submodule" in ran.printed
