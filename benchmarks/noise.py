@@ -1,6 +1,7 @@
 """How often autoresearch keeps a useless idea or loses a good one, and how many runs that takes.
 
 The decisions are the program's own code. The measurements are simulated: a time of 100 with 3% noise.
+Usage: noise.py [NIGHTS [SEED]]
 """
 
 import asyncio
@@ -40,6 +41,7 @@ MACHINES = {
     "slowing, with outliers": Machine(drift=0.003, outliers=0.05),
     "1 run in 3 is an outlier": Machine(outliers=1 / 3),
     "rounded to steps of 3": Machine(rounded=lambda value: 3 * round(value / 3)),
+    "rounded so that most runs tie": Machine(noise=0.01, rounded=lambda value: round(value / 4)),
     "other work comes and goes": Machine(shifts=0.1),
     "other ideas lose up to 6%": Machine(harm=0.06),
     "other ideas lose up to 30%": Machine(harm=0.3),
@@ -59,7 +61,7 @@ async def night(machine: Machine, good_ideas: int, rng: random.Random, counts: C
 
     evidence, best = Evidence(measure, lower_is_better=True), "baseline"
     await evidence.learn(best, await measure(best))
-    good = rng.sample(range(IDEAS), good_ideas)
+    good, runs_before = rng.sample(range(IDEAS), good_ideas), counts["runs"]
     for number in range(IDEAS):
         idea, kind = str(number), "good" if number in good else "useless"
         times[idea] = times[best] * (1 - GAIN if number in good else 1 + rng.uniform(0, machine.harm))
@@ -71,13 +73,14 @@ async def night(machine: Machine, good_ideas: int, rng: random.Random, counts: C
             counts[f"{kind} kept"] += 1
             evidence.adopt(comparison)
             best = idea
+    counts["runs for ideas"] += counts["runs"] - runs_before
     if best != "baseline":
         counts["gain reported"] += (await evidence.final_gain("baseline", best)).interval[0] > 0
 
 
-async def rates(machine: Machine, nights: int) -> tuple[float, float, float, float]:
-    """Useless ideas kept, good ones kept, runs for an idea, and nights without a good idea that claim one."""
-    rng, mixed, barren = random.Random(1), Counter[str](), Counter[str]()
+async def rates(machine: Machine, nights: int, seed: int = 1) -> tuple[float, float, float, float, float]:
+    """The columns of the table. The last counts nights without a good idea that claim one."""
+    rng, mixed, barren = random.Random(seed), Counter[str](), Counter[str]()
     for _ in range(nights):
         await night(machine, GOOD_IDEAS, rng, mixed)
         await night(machine, 0, rng, barren)
@@ -85,18 +88,19 @@ async def rates(machine: Machine, nights: int) -> tuple[float, float, float, flo
     return (
         both["useless kept"] / both["useless"],
         mixed["good kept"] / mixed["good"],
+        mixed["runs for ideas"] / (nights * IDEAS),
         mixed["runs"] / (nights * IDEAS),
         barren["gain reported"] / nights,
     )
 
 
-async def main(nights: int) -> None:
-    print("| Machine | Useless ideas kept | Good ideas kept | Runs for an idea | False reports of a gain |")
-    print("| --- | --- | --- | --- | --- |")
+async def main(nights: int = 2000, seed: int = 2029) -> None:
+    print("| Machine | Useless kept | Good kept | Runs for an idea | With first and last | False reports |")
+    print("| --- | --- | --- | --- | --- | --- |")
     for name, machine in MACHINES.items():
-        useless, good, runs, false = await rates(machine, nights)
-        print(f"| {name} | {useless:.2%} | {good:.0%} | {runs:.1f} | {false:.1%} |")
+        useless, good, runs, all_runs, false = await rates(machine, nights, seed)
+        print(f"| {name} | {useless:.2%} | {good:.1%} | {runs:.1f} | {all_runs:.1f} | {false:.1%} |")
 
 
 if __name__ == "__main__":
-    asyncio.run(main(int(sys.argv[1]) if sys.argv[1:] else 1000))
+    asyncio.run(main(*map(int, sys.argv[1:])))

@@ -22,11 +22,13 @@ STALE_AFTER = 2
 """Clear losers in a row after which the best is run again, because the machine may have slowed."""
 TRIM = 4
 """A step of more than so many median steps is an outlier."""
+MAX_SPREAD = 1.2
+"""A spread of levels above so many times the noise comes from the ideas themselves."""
 FINAL_PAIRS = {5: 2.776, 8: 2.365, 15: 2.145}
 """Each number of pairs with Student's t for 95%. The next is used while they show no gain."""
 
 # These are in standard deviations of one run.
-PROMISING = 1.3
+PROMISING = 1.15
 WITHIN_NOISE = 2.0
 FAR_WORSE = 3.0
 """Such a run may have been disturbed, so the idea gets a second."""
@@ -36,7 +38,7 @@ HURDLE = 1.3
 """What each pair must gain to raise the score."""
 SLACK = 2.2
 """How far the luckiest of a few runs may be from the others."""
-ACCEPT, REJECT = 2.3, -1.1
+ACCEPT, REJECT = 2.45, -1.1
 WORSE_ON_HOLDOUT = -1.4
 
 
@@ -97,22 +99,28 @@ class Evidence:
         return float(f"{old - new if self.lower_is_better else new - old:.12g}")
 
     def is_promising(self, value: float) -> bool:
-        gain = max(self.gain(self.level, value), self.gain(self.runs[-1], value))
-        return gain > self.min_gain + PROMISING * self.noise
+        # A few runs may overstate the noise, and then nothing is run again to correct it. Levels keep coming.
+        spread = deviation(steps_of(self.levels[-RECENT_STEPS:])) if len(self.levels) > BASELINE_RUNS else 0
+        noise = min(spread, MAX_SPREAD * self.noise) or self.noise
+        return self.gain(self.level, value) > self.min_gain + PROMISING * noise
+
+    def may_be_rounding(self, value: float) -> bool:
+        """Runs of a coarse metric can tie by chance, and then a step in its last digit proves nothing."""
+        step = min(1, last_digit(self.best), last_digit(value))
+        return digits(self.best) < EXACT_DIGITS and abs(self.best - value) < 1.5 * step
 
     def is_far_worse(self, value: float) -> bool:
         return self.gain(self.level, value) < -FAR_WORSE * self.noise
 
     async def learn(self, baseline: str, first: float) -> None:
         self.runs = [first]
-        digits = len(f"{abs(first):.11e}".partition("e")[0].replace(".", "").rstrip("0"))
-        while len(self.runs) < (BASELINE_RUNS if self.noise or digits < EXACT_DIGITS else EXACT_RUNS):
+        while len(self.runs) < (BASELINE_RUNS if self.noise or digits(first) < EXACT_DIGITS else EXACT_RUNS):
             await self.run_best(baseline)
         # One outlier spoils two steps, which among so few would pass for noise.
         middle = statistics.median(self.runs)
         limit = 2 * TRIM * statistics.median(abs(run - middle) for run in self.runs) or math.inf
         self.runs = [run for run in self.runs if abs(run - middle) <= limit]
-        self.steps = [later - earlier for earlier, later in pairwise(self.runs)]
+        self.steps = steps_of(self.runs)
         self.levels = list(self.runs)
 
     async def run_best(self, best: str) -> float:
@@ -134,6 +142,8 @@ class Evidence:
         """`first` only selects a change for the test, and is no part of it: it may have been lucky."""
         if not self.noise:
             gain = self.gain(self.best, first)
+            if gain > self.min_gain and self.may_be_rounding(first):
+                return await self.confirm(best, change)
             return Comparison(gain > self.min_gain, first, gain, near_miss=0 < gain <= self.min_gain)
         if self.is_far_worse(first) and not (self.losers_in_a_row or self.is_promising(first)):
             again = await self.measure(change)
@@ -186,7 +196,7 @@ class Evidence:
         runs = [new for _, new in winner.pairs] or [winner.value]
         # The noise of a timing shrinks with it, and that of a score need not. The winner's runs say which.
         ratio = winner.value / self.best if self.best else 1
-        own = deviation([later - earlier for earlier, later in pairwise(runs)])
+        own = deviation(steps_of(runs))
         if ratio > 0 and (own < self.noise * math.sqrt(ratio)) == (ratio < 1):
             self.steps = [step * ratio for step in self.steps]
         self.runs, self.levels, self.losers_in_a_row = runs, list(runs), 0
@@ -222,6 +232,19 @@ class Evidence:
         )
         low, high = sorted(self.gain(before, end) for end in ends)
         return Gain(before, after, self.gain(before, after), (low, high), len(pairs))
+
+
+def digits(value: float) -> int:
+    return len(f"{abs(value):.11e}".partition("e")[0].replace(".", "").rstrip("0"))
+
+
+def last_digit(value: float) -> float:
+    """Its place, such as 0.01 for 1.25."""
+    return 10.0 ** (int(f"{value:.11e}".partition("e")[2]) - max(digits(value), 1) + 1)
+
+
+def steps_of(runs: list[float]) -> list[float]:
+    return [later - earlier for earlier, later in pairwise(runs)]
 
 
 def deviation(steps: list[float]) -> float:
