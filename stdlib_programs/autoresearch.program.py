@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Awaitable, Iterable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import combinations
 from typing import Annotated, Literal
 
@@ -151,6 +152,8 @@ class Search:
 
     async def round(self, attempts: list[Attempt]) -> None:
         """Agents and measurements take turns, so that no agent's command disturbs a measurement."""
+        for each in attempts:  # First, since a reset puts the holdout in a worktree for a moment.
+            await with_retries(partial(each.tree.reset, self.repository.best))
         before = (await spending()).spent
         slots = range(len(attempts)) if len(attempts) > 1 else [None]
         await self.together(self.propose(each, slot) for each, slot in zip(attempts, slots, strict=True))
@@ -184,7 +187,6 @@ class Search:
         )
 
     async def propose(self, attempt: Attempt, slot: int | None) -> None:
-        await with_retries(lambda: attempt.tree.reset(self.repository.best))
         noise, device = self.judge.evidence.noise, attempt.runner.device
         try:
             idea = await self.ask(

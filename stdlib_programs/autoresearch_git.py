@@ -24,6 +24,8 @@ NAME_TAKEN_STATUS = 43
 
 MARK = f"{WITHHELD}/began"
 MAX_HIDDEN = 200
+PACKAGES = (".venv", "venv", "node_modules")
+"""A worktree gets its own of these. A plain copy would run the checkout's code, and not the trial's."""
 
 
 class Outage(Exception):
@@ -99,7 +101,7 @@ class Repository:
     checkout: Checkout
     baseline: str
     holdout_files: list[str] = field(default_factory=list)
-    """Those inside the folder, relative to it."""
+    """Those inside the repository, relative to the folder."""
     hidden: list[str] = field(default_factory=list)
     """What no agent may read."""
     hides_git: bool = False
@@ -118,17 +120,30 @@ class Repository:
         earlier = (await git(f"[ ! -d {FOLDER} ] || ls {FOLDER}")).splitlines()
         logs = dict.fromkeys([posixpath.basename(WITHHELD), "run.log", "check.log", "holdout.log", *earlier])
         self.hidden += [f"{self.folder}/{FOLDER}/{name}" for name in logs]
-        for pattern in patterns:
-            if not (found := [pattern] if await files.exists(pattern) else await files.glob(pattern)):
-                raise InvalidProgram(f"holdout_files={pattern} matches no file.")
-            for path in (posixpath.normpath(posixpath.join(self.folder, each)) for each in found):
-                self.hidden.append(path)
-                if path.startswith(f"{self.folder}/"):
-                    self.holdout_files.append(path.removeprefix(f"{self.folder}/"))
+        paths = await self.places_of(patterns)
+        self.hidden += paths
+        script = "git rev-parse --show-toplevel; git worktree list --porcelain | sed -n 's/^worktree //p'"
+        top, *worktrees = (await git(script)).splitlines()
+        to_top = "../" * self.folder.removeprefix(top).count("/")
+        for path in paths:
+            if path.startswith(f"{top}/"):
+                self.holdout_files.append(to_top + path.removeprefix(f"{top}/"))
+                self.hidden += [other + path.removeprefix(top) for other in worktrees if other != top]
         script = 'git --literal-pathspecs rev-list -1 --all -- "$@"'
         if self.holdout_files and await git(script, *self.holdout_files):
             self.hidden.append(await git('cd "$(git rev-parse --git-path objects)"; pwd -P'))
             self.hides_git = True
+
+    async def places_of(self, patterns: list[str]) -> list[str]:
+        """The absolute paths of these files, of their links' targets and of their compiled Python."""
+        paths = []
+        for pattern in patterns:
+            if not (found := [pattern] if await files.exists(pattern) else await files.glob(pattern)):
+                raise InvalidProgram(f"holdout_files={pattern} matches no file.")
+            paths += [posixpath.normpath(posixpath.join(self.folder, each)) for each in found]
+        paths += (await git('for path; do readlink -f "$path"; done', *paths)).splitlines()
+        paths += [f"{posixpath.dirname(path)}/__pycache__" for path in paths if path.endswith(".py")]
+        return list(dict.fromkeys(paths))
 
     async def watch_outputs(self) -> None:
         """From now on, a file that a command writes in the checkout may hold something of the holdout."""

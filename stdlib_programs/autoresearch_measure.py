@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from autoresearch_git import Checkout, NameTaken, Outage, Repository, scratch_worktree
+from autoresearch_git import PACKAGES, Checkout, NameTaken, Outage, Repository, scratch_worktree
 from autoresearch_job_sh import SCRIPT as JOB
 from autoresearch_jobs import UNREACHABLE, run_here, run_on_pool, run_remotely
 from autoresearch_records import Problem, Status, Trial
@@ -185,7 +185,9 @@ async def open_runners(
     """The user's checkout, or for several at once a worktree each, with a copy of the untracked files."""
     if len(devices) == 1:
         return [Runner(problem, repository, repository.checkout, copy, devices[0])]
-    copy = await repository.untracked(ignored_too=not problem.remote) if copy is None else copy
+    if copy is None:
+        copy = await repository.untracked(ignored_too=not problem.remote)
+        copy = [name for name in copy if name.rstrip("/").rpartition("/")[2] not in PACKAGES]
     runners = []
     for slot, device in enumerate(devices):
         checkout = repository.checkout

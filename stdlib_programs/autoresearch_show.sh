@@ -25,7 +25,13 @@ else
     printf '\n%s\n' "$changed"
 fi
 git diff --cached --relative --name-only --no-renames --diff-filter=D "$wanted" | while read -r new; do
-    [ ! -e "$new" ] || { echo "$new"; exit 43; }
+    if [ -e "$new" ] || [ -L "$new" ]; then echo "$new"; exit 43; fi
+    # So would a new folder.
+    while [ "$new" != "${new%/*}" ]; do
+        new=${new%/*}
+        if [ -d "$new" ] && [ ! -L "$new" ]; then break; fi
+        [ -z "$(git --literal-pathspecs ls-files --others -- "$new")" ] || { echo "$new"; exit 43; }
+    done
 done
 git read-tree --reset -u "$wanted"
 [ -z "$advance" ] || git update-ref -m autoresearch HEAD "$wanted"

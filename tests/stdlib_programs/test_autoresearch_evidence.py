@@ -1,7 +1,9 @@
 """autoresearch keeps only what the evidence supports: noise, the check, the holdout and the review."""
 
 import asyncio
+import os
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -35,10 +37,10 @@ def runs(ran, name="measure"):
 
 @pytest.mark.parametrize("machine", NOISE["MACHINES"])
 def test_the_error_rates_on_simulated_machines(machine):
-    useless, good, cost, false_reports = asyncio.run(NOISE["rates"](NOISE["MACHINES"][machine], 400))
+    useless, good, cost, _, false_reports = asyncio.run(NOISE["rates"](NOISE["MACHINES"][machine], 400))
     assert useless <= 0.01 and false_reports <= 0.02
     assert good >= {"3% noise": 0.88, "1 run in 3 is an outlier": 0.1}.get(machine, 0.8)
-    assert cost <= (3 if machine == "3% noise" else 3.1)
+    assert cost <= (1 if machine == "no noise" else 2.6)
 
 
 # The noise is a fixed sequence, and the sixth run, which is the first idea's, is lucky.
@@ -201,3 +203,49 @@ def test_wall_time_times_the_command_and_agents_never_run_beside_it():
             busy.add(row.step)
         elif row.kind == "result":
             busy.discard(row.step)
+
+
+@pytest.mark.parametrize("exam", ["exam.py", "../exam.py"])
+def test_no_copy_of_the_holdout_is_in_an_agents_reach(project, exam):
+    """Python compiles it, another worktree has it, and it may be outside the workspace."""
+    source = os.path.normpath(f"app/{exam}")
+    top = repository(project.path, {"app/code": "echo ms: 1.2345", source: "'swordfish'.upper()"})
+    git(top, "worktree", "add", "-q", "app/other")
+    ran = research(
+        [shell(f"grep -rsa swordfish .. {top}; git show HEAD:{source}; cat code"), "looks"],
+        files={},
+        options={"workspace": top / "app", "allow": [f"write:{top}"]},
+        command="bash code",
+        holdout=f"{sys.executable} -m py_compile {exam}",
+        holdout_files=exam,
+    )
+    assert verdicts(ran) == ["unchanged"]
+    (seen,) = ran.agent("experiment-1").results
+    assert "1.2345" in seen and "swordfish" not in seen
+
+
+def test_parallel_runs_measure_their_own_code_and_not_the_checkouts(project):
+    folder = repository(project.path, {"src/speed.py": "print('ms: 9.1234')", ".gitignore": ".venv"})
+    venv = folder / ".venv"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    (next(venv.glob("lib/*/site-packages")) / "editable.pth").write_text(f"{folder}/src\n")
+    ran = research(
+        [write("src/speed.py", "print('ms: 5')"), "faster"],
+        "nothing",
+        files={},
+        options={"workspace": folder},
+        command=".venv/bin/python -I -m speed",
+        editable="src",
+        parallel=2,
+    )
+    assert verdicts(ran) == ["keep", "unchanged"]
+
+
+def test_a_new_folder_does_not_replace_an_untracked_file(project):
+    folder = repository(project.path, {"bench.sh": "echo ms: 1.2345", "code": ""})
+    ran = research(
+        [shell("mkdir -p codes/a; touch codes/a/b"), "adds"],
+        files={"codes": "mine"},
+        options={"workspace": folder},
+    )
+    assert verdicts(ran) == ["void"] and ran.read("codes") == "mine"
