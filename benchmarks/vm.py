@@ -103,7 +103,7 @@ def appends(project, home):
 
 
 def resume(project, label, *words):
-    project.onyx("run", *words, stderr=subprocess.DEVNULL)
+    assert project.start("run", *words, stderr=subprocess.DEVNULL).wait() == 3
     project.onyx("answer", "last", "yes")
     start, process = time.monotonic(), project.start("resume", "last")
     # The program goes on to a sleep, during which both processes can be measured.

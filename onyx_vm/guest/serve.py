@@ -92,6 +92,8 @@ class Guest:
         try:
             confine(load)
             gc.freeze()
+            # The tasks of a fan-out outlive many young collections, and need no second look so soon.
+            gc.set_threshold(700, 100, 1)
             gc.enable()
             self.cpu_seconds = load.cpu_seconds
             self.renewed = 0

@@ -122,13 +122,18 @@ def _spliced(text: str, edits: list[tuple[int, int, str]]) -> str:
     return "".join([*pieces, text[done:]])
 
 
+def _parts(path: str) -> list[str]:
+    parts = path.split("/")
+    return [part.replace("~1", "/").replace("~0", "~") for part in parts] if "~" in path else parts
+
+
 def apply(value: Any, patch: Patch) -> Any:
     """Apply what `diff` made, in place where it can."""
     for operation in patch:
         if not operation["path"]:
             value = _spliced(value, operation["value"]) if operation["op"] == "splice" else operation["value"]
             continue
-        _, *way, last = [part.replace("~1", "/").replace("~0", "~") for part in operation["path"].split("/")]
+        _, *way, last = _parts(operation["path"])
         holder = value
         for part in way:
             holder = holder[int(part) if isinstance(holder, list) else part]

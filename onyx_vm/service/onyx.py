@@ -31,6 +31,7 @@ from onyx_vm.service.steering import Steering
 from onyx_vm.service.terms import NO_MORE, Budget, Terms
 from onyx_vm.source.loader import Sources
 from onyx_vm.store import shared
+from onyx_vm.store.journal import DamagedJournal
 from onyx_vm.store.runs import new_run_id, update_run
 from onyx_vm.store.signals import POLL_SECONDS, send_signal
 from onyx_vm.store.sqlite import Sqlite
@@ -258,11 +259,15 @@ class Onyx(Terms, Steering):
         while (record := self.find(record.id)).status in LIVE:
             await asyncio.sleep(POLL_SECONDS)
         is_replaced = record.status in RESUMABLE and newest_of(self.store, record) is not record
-        if is_replaced or _has_lost_its_workspace(record):
+        cannot_resume = is_replaced or _has_lost_its_workspace(record)
+        if record.status in RESUMABLE and not cannot_resume:
+            try:
+                await (await self.resume(record.id, Surroundings(drives_session=True))).outcome()
+            except DamagedJournal:
+                cannot_resume = True
+        if cannot_resume:
             # No `finally` block can run, and the run would be kept as resumable for ever.
             self._set_outcome(record, "cancelled", Failure("Cancelled", "It was cancelled."))
-        elif record.status in RESUMABLE:
-            await (await self.resume(record.id, Surroundings(drives_session=True))).outcome()
 
     def require_cluster(self, wanted: str) -> Postgres:
         """Raise unless the store is Postgres, which `wanted` needs."""

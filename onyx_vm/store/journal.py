@@ -24,6 +24,10 @@ _WORTH_PACKING = 4000
 """Bytes. Less than a page of the database stays plain."""
 
 
+class DamagedJournal(StoreError):
+    """A block does not hold what was written to it."""
+
+
 def read_rows(
     store: Database,
     run: int,
@@ -108,9 +112,12 @@ def _fetch(store: Database, start: int, row: Row, kinds: set[str], steps: set[st
     try:
         return blocks.unpack(row.seq, found[0][0], kinds, steps)
     except ValueError as error:
-        raise StoreError(
-            f"The rows up to {row.seq} of a run's journal in {store.where} cannot be read: {error}. "
-            "Restore the store from a backup."
+        found = store.query("SELECT id FROM runs WHERE number = ?", start // SPAN)
+        run = found[0][0] if found else start // SPAN
+        raise DamagedJournal(
+            f"The journal of run {run} in {store.where} is damaged, in a block that ends at row {row.seq}: "
+            f"{error}. Restore the store from a backup. Or, if the run has not ended, give it up with "
+            f"`onyx cancel {run}`."
         ) from None
 
 
@@ -168,6 +175,8 @@ class Journal:
         self._on_failure = on_failure
         self._rows: list[Stored] = []
         """Rows and blocks for the next transaction."""
+        self._blocks: list[list[Stored]] = []
+        """More blocks for it, which are not compressed yet."""
         self._unpacked: list[Stored] = []
         self._unpacked_bytes = 0
         self._replaced: tuple[int, int] | None = None
@@ -208,15 +217,23 @@ class Journal:
         self._unpacked, self._unpacked_bytes = [], 0
         if size + _ROW_BYTES * len(rows) < _WORTH_PACKING:
             return
-        if len(self._rows) < len(rows):
+        if len(self._rows) < len(rows):  # Some are stored already.
             self._replaced = rows[0][0], rows[-1][0]
-        self._rows[-len(rows) :] = [blocks.pack(rows)]
+        del self._rows[-len(rows) :]
+        self._blocks.append(rows)
+
+    def _compress(self) -> None:
+        """It is left until a write, so that a guest which has been sent its results works meanwhile."""
+        if self._blocks:
+            self._rows = sorted([*self._rows, *map(blocks.pack, self._blocks)])
+            self._blocks = []
 
     def also(self, name: str, write: Callable[[], None]) -> None:
         """Make another write in the transaction of the rows just added. The last of one name counts."""
         self._with_rows[name] = write
 
     def flush(self) -> None:
+        self._compress()  # Before the transaction, which other writers wait for.
         if self._rows and not self.failure:
             try:
                 with self.store.transaction():
@@ -229,6 +246,7 @@ class Journal:
         """The block's writes and all rows added by its end commit together, or not at all."""
         if self.failure:
             raise self.failure
+        self._compress()
         try:
             with self.store.transaction():
                 yield
@@ -240,6 +258,7 @@ class Journal:
     def write(self) -> None:
         """Store the rows added so far, in the transaction that is open."""
         self.store.fence(self.run)
+        self._compress()
         if self._replaced:
             self.store.query("DELETE FROM journal WHERE id BETWEEN ? AND ?", *self._replaced)
             self._replaced = None

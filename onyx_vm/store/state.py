@@ -80,6 +80,12 @@ class Namespace:
         sql = "INSERT INTO state VALUES (?, ?, ?, ?, ?, ?, NULL) ON CONFLICT DO NOTHING"
         return self.store.inserted(sql, self.row_id(since + 1), time.time(), run, step, source, patch)
 
+    def write_many(self, run: str, writes: list[tuple[int, bytes, str, str]]) -> None:
+        """Each is `since`, a patch, a step and a source. They follow a `write` of the same transaction."""
+        now, first = time.time(), self.row_id(1)
+        rows = [(first + since, now, run, step, source, patch) for since, patch, step, source in writes]
+        self.store.insert_many("INSERT INTO state VALUES (?, ?, ?, ?, ?, ?, NULL)", rows)
+
     def only_appends(self, since: int, version: int) -> bool:
         """Whether all writes after `since` only added to the ends of lists."""
         return all(
@@ -108,10 +114,11 @@ class Namespace:
         self.store.sync()
         return written
 
-    def tidy(self, version: int, patch: bytes) -> None:
-        """After a write: take a snapshot once the patches outweigh the last one, so disk stays linear."""
-        self._room -= len(patch) + ROW_WEIGHT
-        if self._room > 0 or (version % SNAPSHOT_EVERY and len(patch) < LARGE_PATCH):
+    def tidy(self, version: int, *written: bytes) -> None:
+        """After writes: take a snapshot once the patches outweigh the last one, so disk stays linear."""
+        added = sum(map(len, written))
+        self._room -= added + ROW_WEIGHT * len(written)
+        if self._room > 0 or (version % SNAPSHOT_EVERY >= len(written) and added < LARGE_PATCH):
             return
         base, size = self._last_snapshot("length(snapshot)", 0, version) or (0, 0)
         weight = self._between(f"sum(length(patch) + {ROW_WEIGHT})", base, version)[0][0] or 0

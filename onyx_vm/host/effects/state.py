@@ -1,6 +1,7 @@
 """The host's side of state: versions and patches. Only the guest knows the types."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ import msgspec
 
 from onyx_vm.errors import StateError
 from onyx_vm.host.context import Context
+from onyx_vm.host.namespaces import Key
 from onyx_vm.host.scheduler import LATER
 from onyx_vm.host.step import Step, StepError
 from onyx_vm.model.protocol import MAX_STATE_BYTES, ReadState, StateAt, UpdateState
@@ -96,33 +98,65 @@ def _append_all(context: Context) -> None:
     waiting, namespaces.appending = namespaces.appending, []
     if not context.guests.is_open:
         return
-    # In one order everywhere, or two machines could each wait for a row of the other's.
-    waiting.sort(key=lambda step: step.body.namespace)
+    by_namespace: defaultdict[Key, list[Step[UpdateState]]] = defaultdict(list)
+    for step in waiting:
+        if step.name in context.scheduler.steps:
+            by_namespace[step.body.namespace].append(step)
     try:
         with run.journal.transaction():
-            steps = (step for step in waiting if step.name in context.scheduler.steps)
-            written = [(step.body, version) for step in steps if (version := _append(context, step))]
-        for body, version in written:
-            run.began_work = True
-            namespaces[body.namespace].tidy(version, bytes(body.patch))
-            namespaces.note_write(body.namespace, version)
+            # In one order everywhere, or two machines could each wait for a row of the other's.
+            batches = [_Appends(context, key, by_namespace[key]) for key in sorted(by_namespace)]
+            # The guests compute during the commit, as in `update`.
+            for connection in context.guests.connections.values():
+                connection.send()
+            for batch in batches:
+                batch.insert_rest()
+        for batch in batches:
+            batch.finish()
     except StoreError as error:
         run.journal.fail(error)
 
 
-def _append(context: Context, step: Step[UpdateState]) -> int | None:
-    """After whatever others have appended. Any other write since the guest looked sends it back."""
-    run, key, since = context.run, step.body.namespace, step.body.since
-    namespace = run.namespaces[key]
-    first, last = run.namespaces.appended.get(key, (since, since))
-    if not first <= since <= last:
-        first = last = since
-    while not namespace.write(last, bytes(step.body.patch), run.id, step.name, step.source):
-        known, last = last, namespace.version()
-        if not namespace.only_appends(known, last):
-            context.scheduler.settle(step, StateAt(namespace=key, since=since, version=last))
-            return None
-    run.namespaces.appended[key] = first, last + 1
-    run.record(step, StateWrite(namespace.name, key[0], last + 1))
-    context.scheduler.settle(step, StateAt(namespace=key, since=last, version=last + 1, written=True))
-    return last + 1
+class _Appends:
+    """Those to one namespace. Once one has its row, no other writer can add a version before the commit."""
+
+    def __init__(self, context: Context, key: Key, steps: list[Step[UpdateState]]) -> None:
+        """Settles each step."""
+        self._context, self._key, self._namespace = context, key, context.run.namespaces[key]
+        self._patches: list[bytes] = []
+        self._rest: list[tuple[int, bytes, str, str]] = []
+        for step in steps:
+            context.scheduler.settle(step, self._append(step))
+
+    def _append(self, step: Step[UpdateState]) -> StateAt:
+        """After whatever others have appended. Any other write since the guest looked sends it back."""
+        run, key, namespace = self._context.run, self._key, self._namespace
+        since, patch = step.body.since, bytes(step.body.patch)
+        first, last = run.namespaces.appended.get(key, (since, since))
+        if self._patches and first <= since <= last:
+            self._rest.append((last, patch, step.name, step.source))
+        else:
+            self.insert_rest()
+            if not first <= since <= last:
+                first = last = since
+            while not namespace.write(last, patch, run.id, step.name, step.source):
+                known, last = last, namespace.version()
+                if not namespace.only_appends(known, last):
+                    return StateAt(namespace=key, since=since, version=last)
+        self._patches.append(patch)
+        run.namespaces.appended[key] = first, last + 1
+        run.record(step, StateWrite(namespace.name, key[0], last + 1))
+        return StateAt(namespace=key, since=last, version=last + 1, written=True)
+
+    def insert_rest(self) -> None:
+        if self._rest:
+            self._namespace.write_many(self._context.run.id, self._rest)
+            self._rest = []
+
+    def finish(self) -> None:
+        """After the commit."""
+        run = self._context.run
+        if self._patches:
+            run.began_work, (_, version) = True, run.namespaces.appended[self._key]
+            self._namespace.tidy(version, *self._patches)
+            run.namespaces.note_write(self._key, version)

@@ -51,7 +51,7 @@ class Connection(asyncio.BufferedProtocol):
         self._transport, _ = await self._loop.create_unix_connection(
             lambda: self, sock=socket.socket(fileno=self._process.socket)
         )
-        self._send()
+        self.send()
 
     @property
     def is_closed(self) -> bool:
@@ -63,10 +63,11 @@ class Connection(asyncio.BufferedProtocol):
 
     def post(self, *events: Event) -> None:
         if not self._guests_turn and not self._outbox:
-            self._loop.call_soon(self._send)
+            self._loop.call_soon(self.send)
         self._outbox += events
 
-    def _send(self) -> None:
+    def send(self) -> None:
+        """The events so far, now, unless it is the guest's turn."""
         if self._outbox and self._transport and not self._guests_turn and not self._closed:
             events, self._outbox, self._guests_turn = self._outbox, [], True
             self._transport.write(frame(events))
@@ -101,7 +102,7 @@ class Connection(asyncio.BufferedProtocol):
         """Send the events so far. Called while a frame is being taken, it lets the guest work meanwhile."""
         if self._taking:
             self._taking = self._guests_turn = False
-            self._send()
+            self.send()
 
     def _read_stderr(self) -> None:
         try:

@@ -106,9 +106,8 @@ def _check(
             if not _is_same(context, row, request):
                 return _diverged(context, prefix, row, request)
             if row.kind == protocol.Loaded.kind:
-                row.data = bytes(
-                    request.data
-                )  # Today's guest may say more about the program than was stored.
+                # Today's guest may say more about the program than was stored.
+                row.data = bytes(request.data)
         if request.after and (row.step in history.open or row.seq in history.others):
             after[row.step] = marks.read(request.after)
     return None

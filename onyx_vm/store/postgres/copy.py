@@ -8,10 +8,12 @@ from onyx_vm.model.protocol import encode
 from onyx_vm.model.records import Launch
 from onyx_vm.model.runs import LIVE, RunRecord
 from onyx_vm.store.database import SPAN, Database
+from onyx_vm.store.journal import StoredRows
 from onyx_vm.store.postgres.database import Postgres
 from onyx_vm.store.runs import list_runs, remember_permissions, remembered_permissions
 
-BATCH = 500
+BATCH = {"journal": 50, "state": 500}
+"""Rows in memory at once. One of the journal's may be a block of a megabyte."""
 _RUN = "id, program, project, status, created, updated, cost, first_seq, outcome, unconfirmed, tallied"
 
 
@@ -27,7 +29,11 @@ def copy_store(source: Database, target: Postgres, prepare: Callable[[Launch], N
         for run in runs:
             prepare(run.launch)
             number = _copy_run(source, target, run)
-            counts.update(runs=1, journal=_copy_range(source, target, "journal", run.number, number))
+            counts.update(runs=1)
+            if _copy_range(source, target, "journal", run.number, number):
+                # What was copied may be blocks of many rows.
+                stored = StoredRows(source, run.number, 1)
+                counts.update(journal=stored.last.seq - stored.first.seq + 1)
         for (pruned,) in source.query(
             "SELECT DISTINCT run FROM costs WHERE run NOT IN (SELECT number FROM runs)"
         ):
@@ -83,7 +89,7 @@ def _insert(target: Postgres, table: str, columns: str, values: list[object], wh
 def _copy_range(source: Database, target: Postgres, table: str, old: int, new: int) -> int:
     """The rows of one run or namespace, under its new number."""
     count, last, shift = 0, old * SPAN, (new - old) * SPAN
-    sql = f"SELECT * FROM {table} WHERE id > ? AND id < ? ORDER BY id LIMIT {BATCH}"
+    sql = f"SELECT * FROM {table} WHERE id > ? AND id < ? ORDER BY id LIMIT {BATCH[table]}"
     while rows := source.query(sql, last, (old + 1) * SPAN):
         insert = f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})"
         target.insert_many(insert, [(id + shift, *rest) for id, *rest in rows])

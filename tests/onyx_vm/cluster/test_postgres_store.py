@@ -112,6 +112,7 @@ COUNTING = """
         count = state("count", Count)
         await files.append("effects", "once\\n")
         await count.update(lambda value: value.seen.append("asked"))
+        await checkpoint("enough to be packed " * 300)
         word = await ask("Which word?")
         await count.update(lambda value: value.seen.append(word))
         return (await count.get()).seen

@@ -1,6 +1,7 @@
 import argparse
 import asyncio
 import json
+import re
 import sqlite3
 import time
 from contextlib import closing
@@ -10,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onyx_vm.store import StoreError, journal, open_store
+from onyx_vm.store import journal, open_store
 from onyx_vm.store.blocks import BLOCK, BLOCK_ROWS
 from onyx_vm.store.journal import Journal, iter_rows, last_row, read_rows, update_time
 from onyx_vm.store.sqlite import Sqlite
@@ -116,13 +117,25 @@ def test_the_time_of_a_packed_row_can_be_changed():
     assert read_rows(store, 1) == rows
 
 
-def test_a_damaged_block_is_reported():
-    store = stored([("a", page) for page in PAGES])
-    data = bytearray(store.query("SELECT data FROM journal")[0][0])
-    data[len(data) // 2] ^= 1
-    store.query("UPDATE journal SET data = ?", bytes(data))
-    with pytest.raises(StoreError, match=r"rows up to 90 .* cannot be read.* backup"):
-        read_rows(store, 1)
+def test_a_run_with_a_damaged_block_is_named_and_can_be_given_up(project, home):
+    source = """
+        @program
+        async def main() -> str:
+            for _ in range(3):
+                await asyncio.gather(*(state("ones", list[int]).append(1) for _ in range(300)))
+            return await ask("Go on?")
+    """
+    project.run(source, "--id", "hurt")
+    with closing(open_store()) as store:
+        id, data = store.query("SELECT id, data FROM journal WHERE kind = ? ORDER BY id", BLOCK)[1]
+        store.query("UPDATE journal SET data = ? WHERE id = ?", data[:-1] + bytes([data[-1] ^ 1]), id)
+    for words in (["resume", "hurt"], ["runs", "prune", "--older-than", "0s"]):
+        done = project.onyx(*words)
+        assert done.code == 2
+        assert re.search(r"run hurt .* is damaged, .* row 2000: .* backup.* `onyx cancel hurt`", done.err)
+    assert project.onyx("cancel", "hurt").code == 0
+    pruned = project.onyx("runs", "prune", "--older-than", "0s", "--json").json
+    assert [run["run"] for run in pruned] == ["hurt"]
 
 
 @pytest.mark.usefixtures("both_stores")
