@@ -1,4 +1,4 @@
-"""State, signals, replay and endless loops, through the real command: python benchmarks/vm.py [CASE...]"""
+"""State, replay, signals, endless loops and size, through the real command: python benchmarks/vm.py [CASE...]"""
 
 import asyncio
 import os
@@ -100,6 +100,9 @@ def appends(project, home):
         seconds = project.onyx("run", "main:steps", "kind=append", f"n={total - before}").json
         show(f"append to one list, up to {total:,} items of 40 bytes", seconds * 1e6, "µs each")
         show(f"store after {total:,} appends", (home / "onyx.db").stat().st_size / 1e6, "MB")
+    project.onyx("runs", "prune", "--older-than", "0s")
+    assert len(project.onyx("state", "get", "board").json["items"]) == total
+    show("store after a prune, which keeps the values", (home / "onyx.db").stat().st_size / 1e6, "MB")
 
 
 def resume(project, label, *words):
@@ -170,7 +173,14 @@ def endless(project, home):
     show("host after 100,000", max(sizes[-tenth:]), "MB")
 
 
-for benchmark in (steps, appends, replay, million, reads, signals, endless):
+def install(project, home):
+    uv = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", sys.executable]
+    subprocess.run([*uv, "--compile-bytecode", "--target", home, Path(__file__).parents[1]], check=True)
+    size = sum(path.stat().st_size for path in home.rglob("*") if path.is_file())
+    show("an install without extras, with its bytecode", size / 1e6, "MB")
+
+
+for benchmark in (steps, appends, replay, million, reads, signals, endless, install):
     if benchmark.__name__ in sys.argv[1:] or len(sys.argv) == 1:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["ONYX_HOME"] = f"{folder}/home"
