@@ -82,7 +82,7 @@ def soak(project):
                 except OSError:
                     continue  # A command ended while it was being counted.
     for name, taken in samples.items():
-        tenth = len(taken) // 10
+        tenth = len(taken) // 10 or 1
         for index, label in enumerate(("MB", "descriptors", "processes")):
             first, last = (
                 statistics.median(each[index] for each in part) for part in (taken[:tenth], taken[-tenth:])

@@ -1,4 +1,4 @@
-"""State, replay, signals, endless loops and size, through the real command: python benchmarks/vm.py [CASE...]"""
+"""State, replay, signals, endless loops and size, through the command: python benchmarks/vm.py [CASE...]"""
 
 import asyncio
 import os
