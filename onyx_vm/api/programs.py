@@ -13,7 +13,17 @@ from pydantic import ValidationError
 from onyx_vm.api.effects import require
 from onyx_vm.api.values import Signature, faults, jsonable
 from onyx_vm.errors import InvalidProgram
-from onyx_vm.model.protocol import Loaded, Parameter, Print, ProgramEnd, ProgramStart, Restart, encode
+from onyx_vm.model.protocol import (
+    Loaded,
+    Message,
+    Parameter,
+    Print,
+    ProgramEnd,
+    ProgramStart,
+    Restart,
+    encode,
+    never_read,
+)
 from onyx_vm.model.summary import RunSummary
 from onyx_vm.runtime import dropped
 from onyx_vm.runtime.failures import blame, describe
@@ -171,16 +181,20 @@ async def run_top(call: Call[Any], step: str) -> None:
         if isinstance(error, Exception):
             failure.variables = list(variables(error))
     if not isinstance(end, Restart):
+        end.received = scope.received
         _keep_unread(scope)
-    if notes := _LAST_NOTES + dropped.report():
-        LOOP.send(step, Print("".join(notes)))
+    if notes := "".join(_LAST_NOTES + dropped.report()):
+        LOOP.send(step, Print(notes))
     LOOP.send(step, end)
 
 
 def _keep_unread(scope: Scope) -> None:
     while not scope.inbox.empty():
-        if (message := scope.inbox.get_nowait()).order is None:
-            _LAST_NOTES.append(f"{scope.step} ended without reading this message: {message.text}\n")
+        note_unread(scope.step, scope.inbox.get_nowait())
+
+
+def note_unread(step: str, message: Message) -> None:
+    _LAST_NOTES.append(never_read(step, [message]))
 
 
 def _result(program: Program[..., Any], value: Any) -> Any:

@@ -13,7 +13,7 @@ import msgspec
 
 from harness import sandbox
 from onyx_vm.api import agents, python, repl, web, worktree  # noqa: F401 - nothing can be imported after the lock
-from onyx_vm.api.programs import Call, run_top
+from onyx_vm.api.programs import Call, note_unread, run_top
 from onyx_vm.api.state_owners import OWNERS
 from onyx_vm.api.values import warm_up
 from onyx_vm.errors import InvalidProgram
@@ -81,6 +81,8 @@ class Guest:
             case protocol.Message() if step in SCOPES:
                 SCOPES[step].inbox.put_nowait(body)
                 SCOPES[step].received += 1
+            case protocol.Message():
+                note_unread(step, body)
             case protocol.Interrupt() if step in callbacks.RUNNING:
                 callbacks.RUNNING[step].cancel()
 

@@ -17,7 +17,7 @@ LISTED = 10
 class Control:
     def __init__(self, context: Context) -> None:
         self._context, self._run, self._scheduler = context, context.run, context.scheduler
-        self.mail: list[str] = []
+        self.mail: list[Message] = []
         """Every message that the top program was sent. A restart passes on those that it has not read."""
         self.is_cancelling = False
 
@@ -30,7 +30,7 @@ class Control:
     def send_message(self, program: str, message: Message, source: str = "") -> None:
         self._context.guests.post(program, source, message)
         if program == self._run.program:
-            self.mail.append(message.text)
+            self.mail.append(message)
 
     def take_signals(self) -> None:
         store, journal = self._run.store, self._run.journal

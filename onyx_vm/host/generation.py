@@ -185,6 +185,9 @@ class Generation:
             case protocol.ProgramEnd() if name == run.program:
                 cancelled = body.error and self.control.is_cancelling and body.error.type == CANCELLED.type
                 status: Status = "cancelled" if cancelled else "failed" if body.error else "completed"
+                late = [] if body.received is None else self.control.mail[body.received :]
+                if text := protocol.never_read(name, late):
+                    run.journal.append(name, "", protocol.Print(text))
                 run.stop(status, body.error, body.value, body.summary)
             case protocol.ProgramEnd():
                 context.scopes.leave(name)

@@ -25,7 +25,7 @@ from onyx_vm.host.recovery.resume import resume
 from onyx_vm.host.run import Run
 from onyx_vm.host.tracking.sharing import SharedSnapshots
 from onyx_vm.model.plan import Plan
-from onyx_vm.model.protocol import Failure, Load, Message, Restart, Start, encode
+from onyx_vm.model.protocol import Failure, Load, Restart, Start, encode
 from onyx_vm.model.records import Briefing, Launch, Opened, Outcome, Row, StopReason
 from onyx_vm.model.runs import NotStarted, RunRecord
 from onyx_vm.snapshots.changes import CHANGE_KINDS, changes_in
@@ -232,8 +232,8 @@ class Owner:
             run.journal.also("costs", lambda: tally(run.store, run.number))
             # The instructions stay, since the run's own agents may have changed the files.
             run.brief(msgspec.structs.replace(run.briefing, date=today(self._env)))
-            for text in old.control.mail[restart.received - restart.unread :]:
-                self.generation.control.send_message(run.program, Message(text))
+            for message in old.control.mail[restart.received - restart.unread :]:
+                self.generation.control.send_message(run.program, message)
             if was_paused:
                 self.generation.context.scheduler.set_paused(run.program, True)
         return None

@@ -5,6 +5,7 @@ waiting, and answers with one frame of requests. Both are journal rows as they s
 whole life is a function of its events, and replay is sending them again.
 """
 
+from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -191,6 +192,12 @@ class Message(Body):
     """The files that go with a message to a chat."""
 
 
+def never_read(step: str, messages: Iterable[Message]) -> str:
+    """What is printed of the messages that a program left unread."""
+    texts = (message.text for message in messages if message.order is None)
+    return "".join(f"{step} ended without reading this message: {text}\n" for text in texts)
+
+
 class Interrupt(Body):
     """Cancel the top program, or a callback."""
 
@@ -232,6 +239,8 @@ class ProgramEnd(Body):
     value: Any = None
     error: Failure | None = None
     summary: RunSummary | None = None
+    received: int | None = None
+    """How many messages the top program got. Any others were still on their way to it."""
 
 
 class Reply(Body):

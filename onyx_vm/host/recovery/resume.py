@@ -65,7 +65,7 @@ def _restore_steps(generation: Generation, history: History, after: dict[str, in
         elif row.kind == Paused.kind:
             scheduler.mark_paused(row.step, row.read(Paused).paused, row.source)
         elif row.step == top and row.kind == protocol.Message.kind:
-            control.mail.append(row.read(protocol.Message).text)
+            control.mail.append(row.read(protocol.Message))
         elif row.step == top and row.kind == protocol.Interrupt.kind:
             control.is_cancelling = True
     for target in scheduler.paused():

@@ -57,13 +57,16 @@ def test_a_program_that_reads_its_inbox_later_gets_the_message(project, top, bod
     assert ended(project).result == "hello"
 
 
-def test_unread_messages_are_in_the_output_and_the_trace(project):
+@pytest.mark.parametrize("then", ["pass", "await restart(again=True)"])
+def test_unread_messages_are_in_the_output_and_the_trace(project, then):
     project.write(
         "main",
-        """
+        f"""
         @program
-        async def main() -> str:
-            await sh("until [ -e go ]; do sleep 0.05; done")
+        async def main(again: bool = False) -> str:
+            if not again:
+                await sh("until [ -e go ]; do sleep 0.05; done")
+                {then}
             return await anext(inbox())
         """,
     )
