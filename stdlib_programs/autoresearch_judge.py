@@ -36,11 +36,14 @@ class Rejected(Exception):
 
 
 class Judge:
-    """It runs one thing at a time, all on one runner, and only while no other agent is at work."""
+    """It runs one thing at a time, and only while no other agent is at work."""
 
     def __init__(self, runner: Runner) -> None:
         self.runner, self.problem, self.repository = runner, runner.problem, runner.repository
         problem, lower = self.problem, self.problem.lower_is_better
+        # These stay in the user's checkout, where the baseline showed that they have all that they need.
+        self.check = runner.with_command("check", problem.check or "", CHECK_SECONDS)
+        self.holdout = runner.with_command("holdout", problem.holdout or "", problem.timeout)
         least_noise = CLOCK_TICK if problem.metric == "wall_time" else 0
         self.evidence = Evidence(
             lambda commit: self.value(self.runner, commit), lower, problem.min_gain, least_noise
@@ -50,14 +53,6 @@ class Judge:
         self.metric_lines = 0
         self.refusal: BudgetExceeded | None = None
         """Set if there was no money for a review."""
-
-    @property
-    def check(self) -> Runner:
-        return self.runner.with_command("check", self.problem.check or "", CHECK_SECONDS)
-
-    @property
-    def holdout(self) -> Runner:
-        return self.runner.with_command("holdout", self.problem.holdout or "", self.problem.timeout)
 
     async def value(self, runner: Runner, commit: str) -> float:
         async def known_to_work() -> float:

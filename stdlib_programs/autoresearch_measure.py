@@ -97,10 +97,12 @@ class Runner:
     """Its number, if there are several."""
 
     async def measure_baseline(self) -> Measured:
-        """Measure the baseline. Tracked files that this run writes count as outputs, not as edits."""
+        """Measure the baseline. Tracked files that each run writes count as outputs, not as edits."""
         measured, changed = await self.run(self.repository.best)
-        if measured.succeeded:
-            self.repository.checkout.outputs += changed
+        if measured.succeeded and changed:
+            # Outputs are overwritten from now on, so they must not be files that the user has just edited.
+            _, again = await self.run(self.repository.best)
+            self.repository.checkout.outputs += [path for path in changed if path in again]
         return measured
 
     def with_command(self, step: str, command: str, timeout: float) -> "Runner":

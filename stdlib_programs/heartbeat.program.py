@@ -40,7 +40,7 @@ class Pulse(BaseModel):
     alerts: list[Alert] = []
 
     def run_summary(self) -> RunSummary:
-        outcome = f"There were {self.beats} checks, and {len(self.alerts)} recent alerts."
+        outcome = f"Checks made: {self.beats}. Recent alerts: {len(self.alerts)}."
         return RunSummary(outcome, details=[alert.text for alert in self.alerts])
 
 

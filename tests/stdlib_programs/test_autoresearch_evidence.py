@@ -178,6 +178,12 @@ def test_files_that_the_commands_write_void_nothing_and_stay_editable():
     assert ran.outcome.first_files == ["code", "results.tsv"]
 
 
+def test_a_file_that_the_user_edits_during_the_first_run_is_no_output_to_overwrite():
+    user = "echo >> count; case $(wc -l < count) in 1) echo early > notes;; 3) echo late > notes;; esac"
+    ran = research(files={"bench.sh": f"{user}; echo ms: 1.2345", "code": "", "notes": ""})
+    assert [git(ran.workspace, "show", f"stash@{{{age}}}:notes") for age in (0, 1)] == ["late", "early"]
+
+
 def test_near_misses_are_combined_after_a_dry_spell():
     files = {"bench.sh": "echo ms: $((100 - $(cat code1) - $(cat code2)))", "code1": "0", "code2": "0"}
     small = [[write(f"code{number}", "2"), f"small {number}"] for number in (1, 2)]
@@ -224,7 +230,7 @@ def test_no_copy_of_the_holdout_is_in_an_agents_reach(project, exam):
     assert "1.2345" in seen and "swordfish" not in seen
 
 
-def test_parallel_runs_measure_their_own_code_and_not_the_checkouts(project):
+def test_parallel_runs_measure_their_own_code_and_are_checked_in_the_checkout(project):
     folder = repository(project.path, {"src/speed.py": "print('ms: 9.1234')", ".gitignore": ".venv"})
     venv = folder / ".venv"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
@@ -236,6 +242,7 @@ def test_parallel_runs_measure_their_own_code_and_not_the_checkouts(project):
         options={"workspace": folder},
         command=".venv/bin/python -I -m speed",
         editable="src",
+        check="test -d .git",
         parallel=2,
     )
     assert verdicts(ran) == ["keep", "unchanged"]
