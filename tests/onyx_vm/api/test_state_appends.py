@@ -1,6 +1,10 @@
+from contextlib import closing
+
 import pytest
 
 from onyx_vm.model.protocol import StateAt
+from onyx_vm.store import open_store
+from onyx_vm.store.database import SPAN
 
 
 @pytest.mark.usefixtures("both_stores")
@@ -27,6 +31,19 @@ def test_appends_of_several_processes_all_land_once_beside_updates(project):
     assert board["count"] == 30
     assert sorted(board["rows"]) == [[me, n] for me in range(3) for n in range(200)]
     assert project.onyx("state", "list", "--json").json[0]["version"] == 630
+
+
+def test_appends_at_once_keep_their_order_and_leave_a_snapshot_to_read_from(project):
+    done = project.run("""
+        @program
+        async def main() -> list[int]:
+            rows = state("rows", list[int])
+            await asyncio.gather(*(rows.append(n) for n in range(300)))
+            return await rows.get()
+    """)
+    assert done.result == project.onyx("state", "get", "rows").json == list(range(300))
+    with closing(open_store()) as store:
+        assert store.query("SELECT id % ? FROM state WHERE snapshot IS NOT NULL", SPAN) == [(300,)]
 
 
 def test_only_the_new_item_is_validated_unless_a_rule_sees_the_whole(project):

@@ -1,6 +1,7 @@
 import argparse
 import asyncio
 import json
+import random
 import re
 import sqlite3
 import time
@@ -12,7 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onyx_vm.store import journal, open_store
-from onyx_vm.store.blocks import BLOCK, BLOCK_ROWS
+from onyx_vm.store.blocks import BLOCK, BLOCK_ROWS, pack, unpack
+from onyx_vm.store.database import SPAN
 from onyx_vm.store.journal import Journal, iter_rows, last_row, read_rows, update_time
 from onyx_vm.store.sqlite import Sqlite
 
@@ -109,12 +111,34 @@ async def test_rows_stay_if_their_block_cannot_be_stored():
     assert [json.loads(row.data) for row in read_rows(store, 1)] == list(range(BLOCK_ROWS - 1))
 
 
+@pytest.mark.anyio
+async def test_a_block_that_fills_in_a_transaction_commits_with_it():
+    store = Sqlite(None)
+    writer = Journal(store, 1, 0, time.time, print)
+    with writer.transaction():
+        for number in range(BLOCK_ROWS + 1):
+            add(writer, "a", number)
+    assert [json.loads(row.data) for row in read_rows(store, 1)] == list(range(BLOCK_ROWS + 1))
+
+
+def test_a_block_ends_after_a_megabyte_and_a_larger_row_is_alone():
+    store = stored([("a", "x" * size) for size in (600_000, 600_000, 5000, 1_100_000, 5000)])
+    assert store.query("SELECT id - ? FROM journal", SPAN) == [(2,), (3,), (4,), (5,)]
+
+
 def test_the_time_of_a_packed_row_can_be_changed():
     store = stored([("a", page) for page in PAGES])
     rows = read_rows(store, 1)
     rows[40].time = 7.0
     update_time(store, 1, rows[40])
     assert read_rows(store, 1) == rows
+
+
+def test_one_changed_bit_is_noticed_in_data_that_does_not_compress():
+    block = bytearray(pack([(1, 0, "a", "", "", random.Random(0).randbytes(1000))])[-1])
+    block[-500] ^= 1
+    with pytest.raises(ValueError, match="checksum"):
+        unpack(1, bytes(block))
 
 
 def test_a_run_with_a_damaged_block_is_named_and_can_be_given_up(project, home):

@@ -58,6 +58,7 @@ async def test_a_generation_can_be_read_without_the_one_before(store):
     journal, text = Journal(store, 1, 0, time.time, print), encode("word " * 1000)
     for _ in range(2):
         journal.add("load", "", "", text)
+    journal.pack()
     journal.flush()
     store.query("DELETE FROM journal WHERE id = ?", SPAN + 1)
     assert [row.data for row in read_rows(store, 1)] == [text]
