@@ -86,4 +86,4 @@ def _writing(workspace: Workspace, tools: Collection[str]) -> str:
         return "You can read it, and cannot change it."
     ours = (*workspace.grants.git, *workspace.grants.worktrees)
     places = ["it" if path == str(workspace.cwd) else path for path in workspace.writable if path not in ours]
-    return f"You can write in {', '.join([*places, '$TMPDIR'] if 'shell' in tools else places)}."
+    return f"You can write in {' and in '.join([*places, '$TMPDIR'] if 'shell' in tools else places)}."
