@@ -1,8 +1,9 @@
 """A quick test that nothing in a folder has changed, for trees so large that listing them takes too long.
 
 Half of a listing's time goes to reading the names again, and to the objects that `os.lstat` makes. A
-fingerprint is the kernel's own records of the folder and of each entry, compared as bytes. They hold all
-that a listing does, and the folder's record changes when an entry is added, removed or renamed.
+fingerprint is the kernel's own records of the folder and of each file, compared as bytes. They hold all
+that a listing does, and the folder's record changes when an entry is added, removed or renamed. A folder
+inside it has a fingerprint of its own.
 """
 
 import ctypes
@@ -13,8 +14,9 @@ from itertools import repeat
 
 _RECORD = 144
 """The largest `struct stat` that Linux has."""
-_BATCH = 256
-_AT_SYMLINK_NOFOLLOW = 0x100
+_converted = ctypes.c_int.from_param
+"""Otherwise ctypes converts a number anew for each call."""
+_AT_SYMLINK_NOFOLLOW = _converted(0x100)
 _fstatat = getattr(ctypes.CDLL(None), "fstatat", None) if sys.platform == "linux" else None
 
 
@@ -28,11 +30,16 @@ class Fingerprinter:
     """For one thread at a time."""
 
     def __init__(self) -> None:
-        buffer = ctypes.create_string_buffer(_RECORD * _BATCH)
-        self._slots = [ctypes.byref(buffer, _RECORD * at) for at in range(_BATCH)]
+        self._make_room(256)
+
+    def _make_room(self, records: int) -> None:
+        buffer = ctypes.create_string_buffer(_RECORD * records)
+        self._slots = [ctypes.byref(buffer, _RECORD * at) for at in range(records)]
         self._bytes = memoryview(buffer)
 
-    def take(self, folder: int, names: list[str]) -> Fingerprint | None:
+    def take(self, folder: int) -> Fingerprint | None:
+        with os.scandir(folder) as entries:
+            names = [each.name for each in entries if not each.is_dir(follow_symlinks=False)]
         encoded = [b".", *map(os.fsencode, names)]
         return Fingerprint(encoded, records) if (records := self._read(folder, encoded)) else None
 
@@ -43,10 +50,8 @@ class Fingerprinter:
         """None if an entry is gone, or if this system lacks the call."""
         if _fstatat is None:
             return None
-        records = []
-        for start in range(0, len(names), _BATCH):
-            batch = names[start : start + _BATCH]
-            if any(map(_fstatat, repeat(folder), batch, self._slots, repeat(_AT_SYMLINK_NOFOLLOW))):
-                return None
-            records.append(self._bytes[: _RECORD * len(batch)].tobytes())
-        return b"".join(records)
+        if len(names) > len(self._slots):
+            self._make_room(len(names) * 5 // 4)
+        if any(map(_fstatat, repeat(_converted(folder)), names, self._slots, repeat(_AT_SYMLINK_NOFOLLOW))):
+            return None
+        return self._bytes[: _RECORD * len(names)].tobytes()

@@ -5,6 +5,7 @@ links, and a file is stored only if it is the very one that was listed.
 """
 
 import contextlib
+import fcntl
 import functools
 import marshal
 import os
@@ -147,6 +148,17 @@ class Scanner:
                     del self.files[name]
         return changes
 
+    def scan_at(self, folder: str) -> list[FileChange]:
+        """Look at the whole tree, which has been moved to that folder."""
+        root, hidden, tracked = self.root, self._hidden, self._tracked
+        self.root = folder
+        self._hidden = {folder + path.removeprefix(root) for path in hidden}
+        self._tracked = {folder + path.removeprefix(root) for path in tracked}
+        try:
+            return self.scan()
+        finally:
+            self.root, self._hidden, self._tracked = root, hidden, tracked
+
     def _walk(
         self, descriptor: int, prefix: str, rules: IgnoreRules, ignored: bool, only: list[str], scan: _Scan
     ) -> None:
@@ -192,12 +204,9 @@ class Scanner:
         if folder.fingerprint and self._fingerprinter.matches(descriptor, folder.fingerprint):
             return folder.listing
         names, folder.fingerprint = os.listdir(descriptor), None
-        if len(self.files) > LARGE_TREE:
+        if max(len(self.files), scan.entries) > LARGE_TREE:
             # Before the listing, so that a change between the two is found by the next scan.
-            fingerprint, changed = (
-                self._fingerprinter.take(descriptor, names),
-                os.fstat(descriptor).st_ctime_ns,
-            )
+            fingerprint, changed = self._fingerprinter.take(descriptor), os.fstat(descriptor).st_ctime_ns
             # A file system that keeps only whole seconds may keep no times for folders at all.
             if changed % _SECOND and not _is_recent(changed, scan):
                 folder.fingerprint = fingerprint
@@ -332,4 +341,7 @@ def _read(path: str, inode: int) -> bytes:
     with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", buffering=0) as file:
         if os.fstat(file.fileno()).st_ino != inode:
             raise FileNotFoundError(path)
+        # A new access time would change its folder's fingerprint. Only a file's owner may prevent that.
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(file, fcntl.F_SETFL, getattr(os, "O_NOATIME", 0))
         return file.readall()

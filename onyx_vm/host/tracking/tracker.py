@@ -236,6 +236,10 @@ class Tracker:
             # So that the files which hold its secrets are kept out of the store.
             await asyncio.to_thread(self._env.workspace.env_files.refresh, self.folder(root))
         tree = self._trees[root] = WatchedTree(self._env, self._shared, self.folder(root), self._report)
+        if not root:
+            with contextlib.suppress(FileNotFoundError):
+                tree.descriptor = os.open(self._top, os.O_RDONLY)
+                self._cleanup.callback(os.close, tree.descriptor)
         try:
             await tree.scan()
         except ScanCancelled:

@@ -62,6 +62,8 @@ class WatchedTree:
         """Paths that Onyx itself has just written, whatever steps are at work."""
         self.head = ""
         self.is_scanned = False
+        self.descriptor: int | None = None
+        """Of the folder, to find it by if it is moved."""
         self._lock = asyncio.Lock()
         self._began = self._ended = 0.0
         self._indexes: dict[str, tuple[object, set[str]]] = {}
@@ -84,6 +86,9 @@ class WatchedTree:
 
     async def _scan(self, only: str) -> None:
         began, is_first = time.monotonic(), not self.is_scanned
+        if not (is_first or os.path.isdir(self.root)):
+            await self._scan_where_it_went()
+            return
         if is_first:
             await asyncio.to_thread(self.scanner.load)
             await self._find_tracked()
@@ -95,6 +100,14 @@ class WatchedTree:
             self.head, self._began, self._ended = head_of(self.root), began, time.monotonic()
         self.is_scanned = True
         if not is_first:
+            await self._shared.push_gently(changes)
+            self._attribute(changes, head != self.head)
+
+    async def _scan_where_it_went(self) -> None:
+        """No step has deleted the files of a folder that was moved. Only Linux can tell where it is."""
+        if os.path.isdir(folder := os.path.realpath(f"/proc/self/fd/{self.descriptor}")):
+            changes = await asyncio.to_thread(self.scanner.scan_at, folder)
+            head, self.head = self.head, head_of(folder)
             await self._shared.push_gently(changes)
             self._attribute(changes, head != self.head)
 

@@ -1,8 +1,10 @@
 import os
 import subprocess
+import sys
 import time
 
 import pytest
+from support.project import wait_until
 from support.server import call
 
 from onyx_vm.service import Onyx
@@ -212,3 +214,16 @@ def test_a_workspace_that_is_moved_suspends_the_run_and_is_not_made_anew(project
     assert done.code == 3 and "has been moved" in done.err and not project.path.exists()
     moved.rename(project.path)
     assert project.onyx("resume", "r").code == 0 and (project.path / "a").exists()
+
+
+def test_a_workspace_that_is_moved_during_a_command_is_not_taken_for_deleted(project):
+    project.write("main", commands("touch began; until [ -e go ]; do sleep 0.02; done; echo > a", ":"))
+    running = project.start("run", "main", "--id", "r")
+    wait_until((project.path / "began").exists)
+    moved = project.path.rename(project.path.with_name("moved"))
+    (moved / "go").touch()
+    assert project.finish(running).code == 3
+    moved.rename(project.path)
+    with Onyx(project.path) as onyx:
+        changed = {each.path: each.status for each in onyx.changes("r").files}
+    assert changed == (dict.fromkeys(["a", "began", "go"], "added") if sys.platform == "linux" else {})

@@ -17,8 +17,25 @@ def rewrite_keeping_size_and_time(path):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
+def replace_its_folder(path):
+    """By a copy with the same names, sizes and times."""
+    shutil.copytree(old := path.parent.rename(f"{path.parent}-old"), path.parent)
+    rewrite_keeping_size_and_time(path)
+    shutil.rmtree(old)
+
+
+def swap_with_another(path):
+    other = next(each for each in path.parent.iterdir() if each.is_file() and each != path)
+    other.write_bytes(random.randbytes(path.stat().st_size))
+    aside = path.rename(f"{path}-aside")
+    other.rename(path)
+    aside.rename(other)
+
+
 EDITS = (
     rewrite_keeping_size_and_time,
+    replace_its_folder,
+    swap_with_another,
     lambda path: path.unlink(),
     lambda path: path.chmod(path.stat().st_mode ^ 0o100),
     lambda path: path.rename(f"{path}x"),
@@ -32,7 +49,7 @@ EDITS = (
 def test_fingerprints_miss_nothing(tmp_path, monkeypatch, pause):
     monkeypatch.setattr(scanner, "LARGE_TREE", 0)
     root, objects, chance = tmp_path / "tree", Objects(tmp_path / "objects"), random.Random(1)
-    for folder, count in (("a", 3), ("a/b", 3), ("wide", 300)):
+    for folder, count in (("a", 3), ("a/b", 6), ("wide", 300)):
         (root / folder).mkdir(parents=True)
         for number in range(count):
             (root / folder / str(number)).write_text("same size")
