@@ -147,7 +147,8 @@ def _error_text(outcome: Outcome) -> str:
         )
     place = f"{error.file}:{error.line}: " if error.file else ""
     is_complete = error.message.startswith(place) and outcome.run is None
-    return error.message if is_complete else f"{place}{error.type}: {error.message}"
+    kind = "" if error.type == StopReason.OTHER else f"{error.type}: "
+    return error.message if is_complete else f"{place}{kind}{error.message}"
 
 
 def _next_steps(outcome: Outcome) -> str:

@@ -67,4 +67,4 @@ def counted(count: int, noun: str) -> str:
 def files_changed(first: list[str], count: int, run: str) -> str:
     more = f" and {count - len(first):,} more" if count > len(first) else ""
     names = ", ".join(brief(path, 80) for path in first)
-    return f"Changed {names}{more}. See the changes with: onyx diff {run}"
+    return f"Changed {counted(count, 'file')}: {names}{more}. See the changes with: onyx diff {run}"

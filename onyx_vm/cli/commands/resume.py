@@ -45,7 +45,7 @@ def main(args: argparse.Namespace) -> int:
 
     async def begin(onyx: Onyx, options: Surroundings) -> Started | Outcome:
         record = onyx.find(args.run)
-        if record.status == "completed" and record.outcome:
+        if record.status == "completed" and record.outcome and not onyx.retried_as(record):
             return record.outcome
         options.writes_off = args.write_off
         return await onyx.resume(

@@ -10,7 +10,7 @@ from onyx_vm.console import plain, print_json, print_table, say
 from onyx_vm.model.answers import read_words
 from onyx_vm.model.records import Launch
 from onyx_vm.service import Onyx, RetryUnanswered, Started, Surroundings
-from onyx_vm.trace.words import dollars
+from onyx_vm.trace.words import counted, dollars
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -78,7 +78,7 @@ def _dry_run(args: argparse.Namespace) -> int:
         for each in group
     ]
     print_table(("", "STEP", "SOURCE", "COST", "WHY"), rows)
-    print(f"\nKept: {len(plan.kept)} steps. Saved: {dollars(plan.saved_usd)}.")
+    print(f"\nKept: {counted(len(plan.kept), 'step')}. Saved: {dollars(plan.saved_usd)}.")
     if plan.later:
         print("A later step, also a command, runs again if it was edited, or a live one leaves other files.")
     if plan.taken_back:

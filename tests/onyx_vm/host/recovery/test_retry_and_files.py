@@ -375,7 +375,8 @@ def test_a_chain_goes_on_only_from_its_newest_run(project):
     assert project.onyx("retry", "r", "--id", "second").code == 0
     again = project.onyx("retry", "r", "--id", "third")
     assert again.code == 0 and "second" in again.err and ran(project) == []
-    for refused in (project.onyx("resume", "r"), project.onyx("answer", "r", "yes")):
+    for words in ("resume r", "resume second", "answer r yes"):
+        refused = project.onyx(*words.split())
         assert refused.code == 2 and "third" in refused.err
     assert text(project, "log.txt") == "\n"
     assert len(project.onyx("runs", "prune", "--older-than", "0s", "--json").json) == 3

@@ -39,10 +39,10 @@ def test_at_a_terminal_it_is_answered_for_all_or_by_step(project):
     status, text = answer("perhaps", "stop")
     assert (status, text.count("main/one"), project.record().id) == (2, 1, "first") and "--redo-stale" in text
     status, text = answer("keep")
-    assert (status, ran(project)) == (0, []) and "Changed copy" not in text
+    assert (status, ran(project)) == (0, []) and "Changed 1 file" not in text
     assert answer("choose", "no", "yes")[0] == 0 and ran(project) == ["main/two"]
     status, text = answer("redo")
-    assert (status, ran(project)) == (0, ["main/one", "main/two"]) and "Changed copy" in text
+    assert (status, ran(project)) == (0, ["main/one", "main/two"]) and "Changed 1 file: copy." in text
     assert (project.path / "copy").read_text() == "redo"
 
 
