@@ -48,6 +48,11 @@ class RetryQuestion:
     conflicts: list[Conflict]
     no_snapshots: str = ""
     """Why it is not known which files were changed, if it is not."""
+    skipped: list[StaleStep] = field(default_factory=list)
+    """Steps that the program has passed over, with the files that they wrote.
+
+    `keep` leaves those for the later steps to see, and `redo_stale` takes them back.
+    """
 
     @property
     def files(self) -> list[str]:

@@ -48,6 +48,11 @@ def describe(question: RetryQuestion) -> str:
         lines.append(
             f"That is {counted(len(question.steps), 'step')}, which cost {dollars(question.cost_usd)}."
         )
+    if question.skipped:
+        lines.append(
+            "The program now skips these steps, or comes to them later. Their output is still there:"
+        )
+        lines += _listed([f"{each.step} ({each.source}): {_named(each.files)}" for each in question.skipped])
     if question.conflicts:
         lines.append("The earlier output of these steps must be taken back first, and cannot be:")
         lines += _listed([f"{each.path}, from {each.step}: {each.why}" for each in question.conflicts])
@@ -60,6 +65,9 @@ def advice(question: RetryQuestion) -> str:
         lines.append(f"Keep those steps: {retry} --keep")
         lines.append(f"Run them again: {retry} --redo-stale")
         lines.append(f"Run some again: {retry} --keep --redo STEP")
+    if question.skipped:
+        lines.append(f"Leave the skipped steps' output for the others to see: {retry} --keep")
+        lines.append(f"Take it back: {retry} --redo-stale")
     if any(each.online for each in question.steps):
         lines.append("A step that had the network or a credential runs again only if --redo names it.")
     if question.conflicts:
@@ -81,7 +89,7 @@ async def planned(launch: Launch, dry_run: DryRun) -> tuple[Plan, Outcome]:
         live.update(each.step for each in plan.live)
     if question := plan.question:
         question.steps = [each for each in question.steps if each.step not in live]
-        plan.question = question if question.steps or question.conflicts else None
+        plan.question = question if question.steps or question.conflicts or question.skipped else None
     plan.also_redo = also_redo
     for each in plan.live:
         each.why = also_redo.get(each.step, each.why)
@@ -100,15 +108,19 @@ async def settle(launch: Launch, dry_run: DryRun, ask: Ask | None) -> None:
         changed = ", ".join(plan.briefing_changes)
         _log.warning("These have changed since its agents ran, whose work is kept: %s.", changed)
     if paths := plan.taken_back:
-        named = ", ".join(paths[:5]) + (f" and {len(paths) - 5:,} more" if len(paths) > 5 else "")
-        _log.warning("Earlier output that is not kept is taken back from %s.", named)
+        _log.warning(
+            "Taking back the earlier output in %s. A step that is kept gets its own back.", _named(paths)
+        )
 
 
 async def _put(question: RetryQuestion, launch: Launch, ask: Ask, to_keep: set[str]) -> None:
     question = dataclasses.replace(
         question, steps=[each for each in question.steps if each.step not in to_keep]
     )
-    if not question.steps:
+    if question.skipped and not question.steps:
+        text = f"{describe(question)}\nKeep that output, or redo the other steps without it?"
+        choice = await ask(text, {"enum": ["keep", "redo", "stop"]})
+    elif not question.steps:
         text = f"{describe(question)}\nKeep those as they are, and run on top of them?"
         choice = await ask(text, {"enum": ["keep", "stop"]}) if question.conflicts else "keep"
     elif launch.redo_stale:
@@ -126,6 +138,10 @@ async def _put(question: RetryQuestion, launch: Launch, ask: Ask, to_keep: set[s
             launch.redo.append(each.step)
         else:
             to_keep.add(each.step)
+
+
+def _named(paths: Sequence[str]) -> str:
+    return ", ".join(paths[:5]) + (f" and {len(paths) - 5:,} more" if len(paths) > 5 else "")
 
 
 def _listed(items: Sequence[str]) -> list[str]:

@@ -61,7 +61,7 @@ class Judge:
 
     # Changes by the steps of the new run
 
-    def objection(self, work: Work, seq: int, look: Looked, now: int) -> str:
+    def objection(self, work: Work, seq: int, look: Looked, now: int, source: str) -> str:
         """Why that call cannot be kept, if it cannot. `now` is what it comes after in the new run."""
         if self.is_blind and now & marks.RAN_AGAIN:
             return FOLLOWS_A_RERUN
@@ -69,12 +69,12 @@ class Judge:
             return ""
         then = marks.read(look.after) & ~marks.RAN_AGAIN
         if not now & marks.RAN_AGAIN:
-            for other in self._owners(self._rewinder.adopt(then & ~now)):
+            for other in self._owners(self._rewinder.adopt(then & ~now, work, source)):
                 self.assumptions.append(Assumption(work, other, False, f"it now comes before {other.step}"))
         if look.sight in _KNOWN_READS:
             then |= self._written_beside(work, seq, look)
             now |= self._written_anew(look)
-        for change in self._differences(look.root, then & ~now, now & ~then & ~marks.RAN_AGAIN):
+        for change in self._differences(look.root, then & ~now, now & ~then & ~marks.RAN_AGAIN, then & now):
             if self._sees(look, change):
                 return f"an earlier step has left {_shown(change.path)} different"
         # An agent that starts anew repeats its commands. If one had the network, that is for `doubts`.
@@ -100,25 +100,34 @@ class Judge:
         writes = self._writes_seen_by(Looked(read.sight, *place, read.text))
         return place[0] not in rewinder.remade and all(settled >> each.mark & 1 for _, each, _ in writes)
 
-    def _differences(self, root: str, old: int, new: int) -> list[FileChange]:
-        """How the files differ if the changes `new` are made in place of `old`."""
+    def _differences(self, root: str, old: int, new: int, common: int = 0) -> list[FileChange]:
+        """How the files differ if the changes `new` are made in place of `old`, among those of `common`."""
         rewinder = self._rewinder
         old &= ~(rewinder.kept | rewinder.adopted | rewinder.fixed)
         if not (old or new):
             return []
+        pairs = self._versions(root, old, new)
+        same = {each.path for each in pairs if each.before == each.after}
+        # Changes that end alike still leave a file different, if a common one follows only one of them.
+        writes = (each for path in same for _, each, _ in self._writers.get((root, path), ()))
+        if among := sum({1 << each.mark for each in writes}) & common:
+            pairs += [each for each in self._versions(root, old | among, new | among) if each.path in same]
+        return [each for each in pairs if each.before != each.after]
+
+    def _versions(self, root: str, old: int, new: int) -> list[FileChange]:
+        """Each file that either set of changes touches, as `old` leaves it and as `new` does."""
         made = self._tracker.changes
-        before = _net(root, rewinder.in_order(old))
+        before = _net(root, self._rewinder.in_order(old))
         in_order = sorted(made[mark] for mark in marks.each(new) if mark in made)
         after = _net(root, (changed for _, changed in in_order))
-        pairs = (
+        return [
             FileChange(
                 path,
                 before[path].after if path in before else after[path].before,
                 after[path].after if path in after else before[path].before,
             )
             for path in before | after
-        )
-        return [each for each in pairs if each.before != each.after]
+        ]
 
     def _written_beside(self, work: Work, seq: int, look: Looked) -> int:
         """The changes that it is known to have read, whether or not it waited for them."""

@@ -58,8 +58,18 @@ class Planner:
             if (files := self.judge.doubts(work)) is not None
             and ((online := self.judge.is_online(work)) or not self.launch.redo_stale)
         ]
-        if (stale or conflicts) and not self.launch.keep:
-            plan.question = RetryQuestion(self.previous.record.id, stale, conflicts, no_snapshots)
+        skipped = [] if no_snapshots or self.launch.redo_stale else self._skipped(later)
+        if (stale or conflicts or skipped) and not self.launch.keep:
+            plan.question = RetryQuestion(self.previous.record.id, stale, conflicts, no_snapshots, skipped)
+
+    def _skipped(self, later: list[Work]) -> list[StaleStep]:
+        skipped = []
+        for work in later:
+            made = self.rewinder.in_order(work.marks & self.rewinder.passed_over)
+            if paths := {os.path.join(changed.root, each.path) for changed in made for each in changed.files}:
+                online = self.judge.is_online(work)
+                skipped.append(StaleStep(work.step, work.request.source, sorted(paths), work.cost, online))
+        return skipped
 
     def _stays(self, work: Work) -> bool:
         carries_on = bool(work.unusable and work.marks) and work.marks & self.rewinder.kept == work.marks

@@ -11,6 +11,7 @@ from typing import cast
 from harness.errors import HarnessError
 from onyx_vm.host.effects import files
 from onyx_vm.host.generation import Generation
+from onyx_vm.host.recovery.edits import Edits
 from onyx_vm.host.recovery.judging import FOLLOWS_A_RERUN, Judge
 from onyx_vm.host.recovery.old_writes import OldWrites
 from onyx_vm.host.recovery.outside import Outside
@@ -50,7 +51,8 @@ class Retry:
         self._generation, self.previous, self._plan = generation, previous, plan
         self._run, self._scheduler = context.run, context.scheduler
         self._outside = Outside(context, previous, generation.load)
-        self._rewinder = Rewinder(context, previous, self._outside, is_dry=plan is not None)
+        edits = Edits(previous, generation.load)
+        self._rewinder = Rewinder(context, previous, self._outside, edits, is_dry=plan is not None)
         self._judge = Judge(context, previous, self._outside, self._rewinder)
         self._old_writes = OldWrites(context, previous)
         self._state = ProjectState(context, previous, self._judge, self._old_writes)
@@ -281,7 +283,7 @@ class Retry:
         if old := work or self.previous.before_edit(step.name, step.body):
             self._rewinder.replace(old)
             for look in list(old.looks.values())[:1] if not step.follows_a_rerun else ():
-                self._rewinder.adopt(marks.read(look.after) & ~step.after)
+                self._rewinder.adopt(marks.read(look.after) & ~step.after, old, step.source)
         self._has_news = self._has_news or step.body.kind in WORK_KINDS
         self._hold(step, None, why)
 

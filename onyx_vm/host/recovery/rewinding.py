@@ -12,6 +12,7 @@ from functools import cached_property
 
 from harness.errors import HarnessError
 from onyx_vm.host.context import Context
+from onyx_vm.host.recovery.edits import Edits, Fate
 from onyx_vm.host.recovery.outside import Outside
 from onyx_vm.host.recovery.previous_run import PreviousRun
 from onyx_vm.host.recovery.set_aside import SetAside, not_stored, shelves_of
@@ -30,9 +31,11 @@ _log = logging.getLogger(__name__)
 class Rewinder:
     """Its sets of marks are of the earlier runs' changes. See `Rewound`."""
 
-    def __init__(self, context: Context, previous: PreviousRun, outside: Outside, *, is_dry: bool) -> None:
+    def __init__(
+        self, context: Context, previous: PreviousRun, outside: Outside, edits: Edits, *, is_dry: bool
+    ) -> None:
         self._run, self._tracker, self._previous = context.run, context.tracker, previous
-        self._outside, self._is_dry = outside, is_dry
+        self._outside, self._edits, self._is_dry = outside, edits, is_dry
         self.changes: dict[int, Changed] = {}
         self.owners: defaultdict[int, list[Work]] = defaultdict(list)
         self._in_root: defaultdict[str, int] = defaultdict(int)
@@ -52,6 +55,8 @@ class Rewinder:
         self.adopted = marks.read(carried.adopted) & known
         self.replaced = marks.read(carried.replaced) & known
         self.kept = 0
+        self.passed_over = 0
+        """Those of steps that the program may have skipped, or may yet come to. Only the user knows."""
         self._to_redo = sum({1 << mark for mark, works in self.owners.items() if works[0].redo})
         self._scaffolds = sum({1 << mark for mark, works in self.owners.items() if works[0].is_scaffold})
         self.replaced_work: set[Work] = set()
@@ -80,11 +85,19 @@ class Rewinder:
         self.replaced |= work.marks
         self.adopted &= ~work.marks
 
-    def adopt(self, before_a_step: int) -> int:
-        """What a step came after then, and no longer does, was made by steps that have been removed."""
-        adopted = before_a_step & ~(self.kept | self.absent | self.replaced | self.adopted)
-        adopted = sum(1 << mark for mark in marks.each(adopted) if mark in self.changes)
-        adopted &= ~self._to_redo
+    def adopt(self, unmet: int, work: Work, source: str) -> int:
+        """Leave in the files what removed steps made. `work` came after `unmet`, and at `source` does not."""
+        adopted, launch = 0, self._run.launch
+        for mark in marks.each(
+            unmet & ~(self.kept | self.absent | self.replaced | self.adopted | self._to_redo)
+        ):
+            if mark not in self.changes:
+                continue
+            fate = self._edits.fate(self.owners[mark][0], work.request.source, source)
+            if fate is Fate.DELETED or (fate is Fate.UNKNOWN and launch.keep) or self.fixed >> mark & 1:
+                adopted |= 1 << mark
+            elif fate is Fate.UNKNOWN:
+                self.passed_over |= 1 << mark
         self.adopted |= adopted
         return adopted
 

@@ -49,7 +49,7 @@ class TakeOver:
         now, data = step.after | step.gained, {}
         for row in rows:
             if look := work.looks.get(row.seq):
-                if judge and (why := judge.objection(work, row.seq, look, now)):
+                if judge and (why := judge.objection(work, row.seq, look, now, step.source)):
                     return why
                 data[row.seq] = encode(msgspec.structs.replace(look, after=marks.spell(now)))
             elif changed := work.changes.get(row.seq):

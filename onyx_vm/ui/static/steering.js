@@ -145,12 +145,12 @@ function retryParts(run, send) {
   if (!question) return [explanation, send("Start the retry", { action: "retry" })];
   const redo = question.steps.map(({ step }) => step).filter((step) => ui.toggled.has(`redo ${step}`));
   // --keep would also answer for the conflicts, so it is sent only where the person was told of them or keeps a step.
-  const keep = question.conflicts.length > 0 || redo.length < question.steps.length;
+  const keep = question.conflicts.length + question.skipped.length > 0 || redo.length < question.steps.length;
   const label = redo.length ? `Retry, and run ${redo.length} again` : "Retry, and keep them";
   return [explanation, send(label, { action: "retry", keep, redo })];
 }
 
-function staleQuestion({ steps, conflicts, no_snapshots }) {
+function staleQuestion({ steps, conflicts, skipped, no_snapshots }) {
   const tickBox = ({ step, files, cost_usd, online }) => {
     const key = `redo ${step}`;
     const facts = dotted([
@@ -167,6 +167,11 @@ function staleQuestion({ steps, conflicts, no_snapshots }) {
   const stuck = conflicts.map(({ path, step, why }) => `${path}, from ${step}: ${why}`).join("\n");
   return [
     steps.length > 0 && h("fieldset", h("legend", why), steps.map(tickBox)),
+    skipped.length > 0 &&
+      block(
+        "The program now skips these steps, or comes to them later. Their output stays for the others to see. To take it back, run onyx retry --redo-stale.",
+        skipped.map(({ step, files }) => `${step}: ${files.join(", ")}`).join("\n"),
+      ),
     stuck &&
       block(
         "Earlier output cannot be taken back from these files. A retry runs on top of them as they are.",
