@@ -40,6 +40,7 @@ class Judge:
     def __init__(self, context: Context, previous: PreviousRun, outside: Outside, rewinder: Rewinder) -> None:
         self._tracker, self._outside, self._rewinder = context.tracker, outside, rewinder
         self._writes_elsewhere = bool(context.run.launch.permissions.write)
+        self._made_then = previous.changes
         self._permitted_then = previous.record.launch.permissions
         self.assumptions: list[Assumption] = []
         self.in_replay: set[Work] = set()
@@ -74,7 +75,8 @@ class Judge:
         if look.sight in _KNOWN_READS:
             then |= self._written_beside(work, seq, look)
             now |= self._written_anew(look)
-        for change in self._differences(look.root, then & ~now, now & ~then & ~marks.RAN_AGAIN, then & now):
+        new = now & ~then & ~marks.RAN_AGAIN
+        for change in self._differences(look.root, then & ~now, new, then & now, work.run):
             if self._sees(look, change):
                 return f"an earlier step has left {_shown(change.path)} different"
         # An agent that starts anew repeats its commands. If one had the network, that is for `doubts`.
@@ -100,26 +102,28 @@ class Judge:
         writes = self._writes_seen_by(Looked(read.sight, *place, read.text))
         return place[0] not in rewinder.remade and all(settled >> each.mark & 1 for _, each, _ in writes)
 
-    def _differences(self, root: str, old: int, new: int, common: int = 0) -> list[FileChange]:
-        """How the files differ if the changes `new` are made in place of `old`, among those of `common`."""
+    def _differences(self, root: str, old: int, new: int, common: int = 0, run: str = "") -> list[FileChange]:
+        """How the files differ if the changes `new` are made in place of `old`, among those of `common`.
+
+        With `run`, the old ones are as that run made them, although a later retry may have replaced them.
+        """
         rewinder = self._rewinder
         old &= ~(rewinder.kept | rewinder.adopted | rewinder.fixed)
         if not (old or new):
             return []
-        pairs = self._versions(root, old, new)
+        pairs = self._versions(root, old, new, run)
         same = {each.path for each in pairs if each.before == each.after}
         # Changes that end alike still leave a file different, if a common one follows only one of them.
         writes = (each for path in same for _, each, _ in self._writers.get((root, path), ()))
         if among := sum({1 << each.mark for each in writes}) & common:
-            pairs += [each for each in self._versions(root, old | among, new | among) if each.path in same]
+            again = self._versions(root, old | among, new | among, run)
+            pairs += [each for each in again if each.path in same]
         return [each for each in pairs if each.before != each.after]
 
-    def _versions(self, root: str, old: int, new: int) -> list[FileChange]:
+    def _versions(self, root: str, old: int, new: int, run: str) -> list[FileChange]:
         """Each file that either set of changes touches, as `old` leaves it and as `new` does."""
-        made = self._tracker.changes
-        before = _net(root, self._rewinder.in_order(old))
-        in_order = sorted(made[mark] for mark in marks.each(new) if mark in made)
-        after = _net(root, (changed for _, changed in in_order))
+        before = _net(root, _in_order(self._made_then[run], old) if run else self._rewinder.in_order(old))
+        after = _net(root, _in_order(self._tracker.changes, new))
         return [
             FileChange(
                 path,
@@ -131,9 +135,10 @@ class Judge:
 
     def _written_beside(self, work: Work, seq: int, look: Looked) -> int:
         """The changes that it is known to have read, whether or not it waited for them."""
-        written = 0
-        for when, changed, change in self._writes_seen_by(look):
-            if when < seq and not self._rewinder.kept >> changed.mark & 1:
+        written, made = 0, self._made_then[work.run]
+        for _, changed, change in self._writes_seen_by(look):
+            came_first = changed.mark in made and made[changed.mark][0] < seq
+            if came_first and not self._rewinder.kept >> changed.mark & 1:
                 others = self._rewinder.owners[changed.mark]
                 if other := next((each for each in others if each in self.in_replay), None):
                     if other is not work:
@@ -244,6 +249,10 @@ def _may_match(glob: str, path: str) -> bool:
     if not name or re.search(r"[{}!\\\[]", glob):
         return True
     return any(fnmatch.fnmatch(part, name) for part in path.split("/"))
+
+
+def _in_order(made: dict[int, tuple[int, Changed]], of: int) -> list[Changed]:
+    return [changed for _, changed in sorted(made[mark] for mark in marks.each(of) if mark in made)]
 
 
 def _net(root: str, made: Iterable[Changed]) -> dict[str, FileChange]:

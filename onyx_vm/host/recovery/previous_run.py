@@ -11,7 +11,7 @@ from onyx_vm.host.recovery.work import Work, works_of
 from onyx_vm.model import protocol
 from onyx_vm.model.identity import identity, same_write
 from onyx_vm.model.protocol import Body, Load, StateAt
-from onyx_vm.model.records import Reused, Row, StateWrite
+from onyx_vm.model.records import Changed, Reused, Row, StateWrite
 from onyx_vm.model.runs import RunRecord
 from onyx_vm.store import Database
 from onyx_vm.store.journal import read_rows
@@ -91,6 +91,16 @@ class PreviousRun:
     def _last_write(self) -> int:
         done = (work for work in self.work.values() if not work.unusable and work.may_use_files)
         return max((work.result.seq for work in done if work.result), default=0)
+
+    @cached_property
+    def changes(self) -> dict[str, dict[int, tuple[int, Changed]]]:
+        """By run and mark, each with its `seq`. It includes those of steps that a later run has replaced."""
+        changes: dict[str, dict[int, tuple[int, Changed]]] = {run: {} for run in self.journals}
+        for run, rows in self.journals.items():
+            for row in rows:
+                if row.kind == Changed.kind and (changed := row.read(Changed)).mark:
+                    changes[run].setdefault(changed.mark, (row.seq, changed))
+        return changes
 
     def take(self, body: Body, after_seq: int) -> Work | None:
         """The same question, asked next after `after_seq` if it was asked more than once."""

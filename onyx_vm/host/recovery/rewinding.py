@@ -67,7 +67,8 @@ class Rewinder:
         self._dry_merges: dict[str, Merge] = {}
         self._dry_asides: dict[str, SetAside] = {}
         self._lock = asyncio.Lock()
-        self._tracker.next_mark = max(self._tracker.next_mark, known.bit_length())
+        last_mark = max((mark for made in previous.changes.values() for mark in made), default=0)
+        self._tracker.next_mark = max(self._tracker.next_mark, last_mark + 1)
 
     def recall(self, rows: list[Row]) -> None:
         """Take up where the new run's own journal ends."""

@@ -9,7 +9,7 @@ from support.project import wait_until
 from support.server import call
 
 from harness.tools import background
-from onyx_vm.service import Onyx
+from onyx_vm.service import Onyx, Surroundings
 from onyx_vm.snapshots.scanner import Scanner
 
 AGENT = """
@@ -78,3 +78,26 @@ async def test_a_stop_during_the_first_snapshot_leaves_snapshots_on(project, mon
             assert (await started.outcome()).status == "interrupted"
         await (await onyx.resume("last")).outcome()
         assert (await onyx.undo("last")).files == ["new"]
+
+
+@pytest.mark.anyio
+async def test_the_first_snapshot_delays_a_write_and_no_read(project, monkeypatch):
+    source = """
+        @program
+        async def main() -> None:
+            await files.read("main.program.py")
+            await files.write("new", "1")
+    """
+    project.write("main", source)
+    asked_to_write, kinds = threading.Event(), []
+
+    def observe(row):
+        kinds.append(row.kind)
+        if row.step == "main/write":
+            asked_to_write.set()
+
+    monkeypatch.setattr(Scanner, "load", lambda scanner: asked_to_write.wait(60))
+    async with Onyx(project.path) as onyx:
+        launch = onyx.launch(project.path / "main.program.py")
+        await (await onyx.start(launch, Surroundings(observers=[observe]))).outcome()
+    assert kinds.index("result") < kinds.index("snapshot") < kinds.index("began")

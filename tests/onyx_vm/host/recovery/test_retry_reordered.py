@@ -43,3 +43,15 @@ def test_a_moved_step_sees_a_kept_write_between_two_that_are_alike(project):
     assert project.run(source(first, WRITE, last, LOOK)).result == "same"
     project.write("main", source(first, WRITE, LOOK, last))
     assert retry(project, "--redo", "first").result == "work"
+
+
+@pytest.mark.parametrize(
+    ("edited", "look", "seen"), [("printf new > a", 'seen = await files.read("a")', "new"), (":", LOOK, "")]
+)
+def test_a_step_that_one_retry_never_reached_is_judged_by_its_own_run(project, edited, look, seen):
+    write = 'await sh("{}", name="write")'.format
+    assert project.run(source(write("printf old > a"), look)).result == "old"
+    project.write("main", source(write(edited), "raise ValueError"))
+    assert retry(project).error["type"] == "ValueError"
+    project.write("main", source(write(edited), look))
+    assert retry(project, *(["--redo", "write"] if seen else [])).result == seen
