@@ -137,7 +137,7 @@ async def test_python_installers(box, site, installer, monkeypatch):
     if installer == "pip":
         bundled = await output(box, "python -c 'import ensurepip; print(*ensurepip.__path__)'")
         found = [*Path(bundled).glob("_bundled/pip*.whl"), *Path("/usr/share/python-wheels").glob("pip*.whl")]
-        installer = f"python {found[0]}/pip --disable-pip-version-check"
+        installer = f"python -S {found[0]}/pip --disable-pip-version-check"
     await output(box, f"{installer} install --target t --trusted-host index.test -i {site.named}/simple tiny")
     assert (box.root / "t/tiny.py").exists()
 

@@ -121,9 +121,8 @@ async def test_pip_neither_downloads_nor_builds_again(project, opened, user, ind
     ]
     zipfile.ZipFile(bundled[0]).extractall(project)
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-    pip = (
-        f"python -m pip --disable-pip-version-check install --no-build-isolation --trusted-host {index.host}"
-    )
+    options = f"--disable-pip-version-check --no-build-isolation --trusted-host {index.host}"
+    pip = f"python -S -m pip install {options}"
     with_login = index.url.replace("//", f"//{LOGIN}@")
     as_user(project, f"{pip} --target {user}/t -i {with_login}/simple tiny built private")
     before = contents(cache := user / ".cache/pip")

@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT
 from support.npm import npm_command
+from support.project import wait_until
 from support.toolkit import PNG, call, toolbox, write
 
 from harness.errors import ConfigError, ToolError
@@ -147,7 +148,7 @@ async def test_closing_ends_a_server_that_is_still_starting(workspace, root):
             await asyncio.sleep(0.01)
     with pytest.raises(ToolError, match="run is ending"):
         await waiting
-    assert not is_running((root / "pid").read_text().strip())
+    await asyncio.to_thread(wait_until, lambda: not is_running((root / "pid").read_text().strip()))
 
 
 async def test_streamable_http_with_a_token_until_the_server_dies(workspace, monkeypatch):
