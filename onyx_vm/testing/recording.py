@@ -136,6 +136,7 @@ def save_run(run: str, path: Path | str) -> None:
         record.launch.permissions.secrets,
         record.launch.permissions.hosts,
     )
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_bytes(msgspec.json.format(protocol.encode(recording), indent=1) + b"\n")
 
 

@@ -35,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     command("add", "add an entry", "text")
     command("replace", "replace the one entry that holds OLD", "old", "text")
     command("remove", "remove the one entry that holds OLD", "old")
-    command("path", "print the agent's folder, to edit its files")
+    command("path", "print the folder of the chat, or of --agent, to edit its files")
 
 
 def main(args: argparse.Namespace) -> int:

@@ -1,6 +1,6 @@
 """Take runs, and steps sent with on=, from the shared Postgres store. SIGTERM hands the runs back.
 
-A worker uses its own keys and config.toml, and takes no run that needs more than it allows.
+A worker uses its own keys and config.toml, and suspends a run that needs more than it allows.
 """
 
 import argparse

@@ -35,9 +35,9 @@ def test_approve_is_asked_again_and_must_answer_the_same(project, server, monkey
     ]
     assert project.run(SOURCE).result == lines
     monkeypatch.chdir(project.path)
-    save_run("last", "saved.json")
-    ran = replay("saved.json")
+    save_run("last", "new/saved.json")
+    ran = replay("new/saved.json")
     assert ran.result == lines and not (ran.workspace / "b").exists()
     project.write("main", SOURCE.replace('"Keep it."', "True"))
     with pytest.raises(AssertionError, match="What approve= returned"):
-        replay("saved.json")
+        replay("new/saved.json")
