@@ -3,6 +3,7 @@
 import contextlib
 import os
 import stat
+from collections.abc import Iterable
 from pathlib import Path
 
 
@@ -15,7 +16,7 @@ def write_privately(path: Path, data: bytes) -> None:
 
 
 def write_atomically(
-    path: str | Path, data: bytes, mode: int | None = None, *, dir_fd: int | None = None
+    path: str | Path, data: bytes | Iterable[bytes], mode: int | None = None, *, dir_fd: int | None = None
 ) -> None:
     """Without `mode`, an existing file keeps its own and a new one follows the umask.
 
@@ -37,7 +38,7 @@ def write_atomically(
                     os.fchown(descriptor, old.st_uid, old.st_gid)
             if mode is not None:
                 os.fchmod(descriptor, mode)
-            file.write(data)
+            file.writelines([data] if isinstance(data, bytes) else data)
             file.flush()
             os.fsync(descriptor)
         os.replace(temporary, path, src_dir_fd=dir_fd, dst_dir_fd=dir_fd)

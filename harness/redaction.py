@@ -10,7 +10,7 @@ import json
 import os
 import posix
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 from urllib.parse import quote, quote_plus
@@ -74,6 +74,24 @@ def is_distinct(value: str) -> bool:
 
 def redact(text: str) -> str:
     return _MARKER.sub(REDACTED, masked) if (masked := mask(text)) != text else text
+
+
+def redact_pieces(pieces: Iterable[str], *, was_cut: bool) -> Iterator[str]:
+    """`redact` for a text too long to hold. A secret may lie across pieces, or across a cut end."""
+    secrets, held = [secret.text for secret in _known()], ""
+    for piece in pieces:
+        text = held + piece
+        cut = max(len(text) - max(map(len, secrets), default=0), 0)
+        while starts := [start for each in secrets if (start := _start_across(text, cut, each)) >= 0]:
+            cut = min(starts)
+        yield redact(text[:cut])
+        held = text[cut:]
+    yield before_cut(redact(held)) if was_cut else redact(held)
+
+
+def _start_across(text: str, cut: int, secret: str) -> int:
+    """Where an occurrence that the cut would split begins, or -1."""
+    return text.find(secret, max(cut - len(secret) + 1, 0), cut + len(secret) - 1)
 
 
 def mask_for_model(text: str) -> str:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from harness.confinement.process import capture
 from harness.errors import Refused, ToolError
+from harness.tools.outputs import kept_output
 from harness.tools.shell import shell_tool
 
 pytestmark = pytest.mark.anyio
@@ -49,16 +50,22 @@ async def test_long_output_is_cut_and_kept_in_a_file_that_the_agent_can_read(box
 
 @pytest.mark.parametrize("source", ["yes", "cat /dev/zero"])
 async def test_endless_output_takes_bounded_memory_and_disk(workspace, monkeypatch, source):
-    monkeypatch.setattr(capture, "MAX_FILE_BYTES", 1_000_000)
+    monkeypatch.setattr(capture, "MAX_FILE_BYTES", 20_000_000)
     await shell(workspace, "true")
     tracemalloc.start()
     text = (await shell(workspace, f"{source} | head -c 200000000; echo end")).text
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 10_000_000 and text.endswith("end")
-    assert (
-        workspace.resolve(re.search(r"first 1,000,000 bytes are in (\S+)", text)[1]).stat().st_size == 10**6
-    )
+    saved = workspace.resolve(re.search(r"first 20,000,000 bytes are in (\S+)", text)[1])
+    assert saved.stat().st_size == 20_000_000 and kept_output(text).stat().st_size > 19_999_000
+
+
+async def test_no_part_of_a_key_is_kept_where_the_saved_output_ends(workspace, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "tok-0123456789")
+    monkeypatch.setattr(capture, "MAX_FILE_BYTES", 45_010)
+    text = (await shell(workspace, "yes tok-0123456789 | head -5000")).text
+    assert kept_output(text).read_text() == "[redacted]\n" * 3000
 
 
 async def test_the_oldest_saved_outputs_give_way(workspace, monkeypatch):
