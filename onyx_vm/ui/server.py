@@ -7,6 +7,7 @@ Links hold none: the browser keeps the newest, so they work again once the print
 import asyncio
 import functools
 import secrets
+import socket
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
@@ -48,6 +49,13 @@ _LEARNING: dict[str, Callable[[Project, str], Any]] = {
 }
 
 Endpoint = Callable[[Request], Awaitable[Any]]
+
+
+def web_listener(host: str, port: int) -> socket.socket:
+    listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    # Its connections inherit this. Without it, a body waits 40 ms for its headers to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def web_config(app: Starlette, *, seconds_to_stop: int, max_connections: int | None = None) -> uvicorn.Config:

@@ -93,6 +93,7 @@ class Proxy:
     async def _answer(self, client: socket.socket) -> None:
         send = asyncio.get_running_loop().sock_sendall
         with client, contextlib.suppress(OSError):
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             try:
                 request, early = await _read_request(client)
                 server, head = await self._open(request)

@@ -18,6 +18,7 @@ from onyx_vm.model.triggers import DEFAULT_PORT
 from onyx_vm.serve.install import install
 from onyx_vm.serve.server import Server
 from onyx_vm.service import Onyx
+from onyx_vm.ui.server import web_listener
 
 _LOOPBACK = "127.0.0.1"
 
@@ -52,7 +53,7 @@ def main(args: argparse.Namespace) -> int:
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return web_listener(host, port)
     except (OSError, OverflowError) as error:
         raise HarnessError(f"Cannot listen on {host}:{port}: {error}. Choose another --port.") from None
 

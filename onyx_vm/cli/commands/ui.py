@@ -14,7 +14,7 @@ from harness.confinement.own_ports import closed_to_runs
 from harness.errors import HarnessError
 from onyx_vm.console import say
 from onyx_vm.service import Onyx
-from onyx_vm.ui.server import Site, web_config
+from onyx_vm.ui.server import Site, web_config, web_listener
 
 
 class _Kept(msgspec.Struct):
@@ -45,9 +45,9 @@ def _listen(port: int | None) -> socket.socket:
         kept = msgspec.json.decode(file.read_bytes(), type=_Kept)
     if port is None and kept:
         with contextlib.suppress(OSError, OverflowError):
-            return socket.create_server(("127.0.0.1", kept.port))
+            return web_listener("127.0.0.1", kept.port)
     try:
-        listener = socket.create_server(("127.0.0.1", port or 0))
+        listener = web_listener("127.0.0.1", port or 0)
     except (OSError, OverflowError) as error:
         raise HarnessError(f"Cannot listen on port {port}: {error}. Choose another --port.") from None
     if not kept:
