@@ -24,6 +24,7 @@ from support.postgres import PostgresServer, use_store
 from support.project import Project, children_of
 from support.server import ModelServer, Reply, call
 
+from onyx_vm.model.protocol import Checkpoint
 from onyx_vm.service import Onyx
 
 TURNS = 20
@@ -42,7 +43,7 @@ PROGRAM = """
                 try:
                     await sh(f"echo {name}.{n} >> effects; sleep 0.2")
                 except CommandInterrupted:
-                    await files.append("interrupted", f"{name}.{n} ")
+                    await checkpoint(f"{name}.{n}")
         elif how == "agents":
             await asyncio.gather(*(run(prompt="work", tools=["read_file"]) for _ in range(int(name))))
 """
@@ -105,21 +106,31 @@ def under_kills(count):
             kills += 1
         time.sleep(0.2)
     seconds = time.monotonic() - began
-    effects, record = Counter(lines(project)), project.path / "interrupted"
-    interrupted = set(record.read_text().split() if record.exists() else [])
+    # Nothing tells a run that four kills in a row have met by chance from one that caused them.
+    errors = {run: outcome.error for run in runs if (outcome := onyx.find(run).outcome)}
+    suspects = [run for run, error in errors.items() if error and error.type == "TooManyCrashes"]
+    for run in suspects:
+        project.onyx("resume", run, "--queue")
+        cluster.outcome(run)
+    effects = Counter(lines(project))
+    checkpoints = (row.read(Checkpoint) for run in runs for row in project.rows(run, "checkpoint"))
+    interrupted = {each.message for each in checkpoints if each.message}
     wanted = {f"r{n}.{step}" for n in range(count) for step in range(2)}
-    lost = sum(onyx.find(run).status != "completed" for run in runs)
+    lost = [record for record in map(onyx.find, runs) if record.status != "completed"]
     doubled, missing = sum(n > 1 for n in effects.values()), len(wanted - interrupted - set(effects))
     print(f"runs over 4 workers: {count} runs in {seconds:.0f} s, with {kills} kills")
     print(f"resumed after a kill: {sum(len(project.rows(run, 'run_start')) > 2 for run in runs)} runs")
-    print(f"lost: {lost} runs")
+    print(f"suspended for crashes in a row, and resumed by hand: {len(suspects)} runs")
+    print(f"lost: {len(lost)} runs")
+    for record in lost:
+        print(project.onyx("trace", record.id).out)
     print(f"done twice: {doubled} effects")
     print(f"reported as interrupted: {len(interrupted)} effects")
     print(f"missing unreported: {missing} effects")
     for worker in workers:
         worker.terminate()
         worker.wait()
-    return lost + doubled + missing
+    return len(lost) + doubled + missing
 
 
 def cpu_seconds(pids):
