@@ -134,6 +134,13 @@ def append_text(workspace: Workspace, path: str, text: str, encoding: str = "utf
         os.fsync(file.fileno())
 
 
+def holds(workspace: Workspace, path: str, content: bytes, offset: int) -> bool:
+    """Whether the file is exactly `content` from `offset` to its end."""
+    with locate(workspace, path) as place, place.open() as file:
+        file.seek(offset)
+        return file.read(len(content) + 1) == content
+
+
 def exists(workspace: Workspace, path: str) -> bool:
     with explained(f"look for {path}"):
         return workspace.resolve(path).exists()

@@ -19,7 +19,7 @@ from onyx_vm.model.records import Began
 
 
 async def perform(context: Context, lock: asyncio.Lock, step: Step[File]) -> object:
-    # Writes go one at a time and in order: an append that was cut short is then known by the file's size.
+    # Writes go one at a time and in order: an append that was cut short is then known by the file's end.
     async with (
         context.scheduler.holding(step, lock) if step.body.changes_workspace else contextlib.nullcontext()
     ):
@@ -63,10 +63,11 @@ async def _append(context: Context, step: Step[File]) -> None:
         size = workspace.resolve(body.path, write=True).stat().st_size
     if began := step.recorded(Began.kind):
         before = began[-1].read(Began).size or 0
-        grown = size - before
-        if grown == len(files.encode_text(body.path, body.text, body.encoding, before)):
-            return
-        if grown:
+        if size != before:
+            # Another run may have added just as many bytes, so the size alone is no proof.
+            content = files.encode_text(body.path, body.text, body.encoding, before)
+            if size > before and await asyncio.to_thread(files.holds, workspace, body.path, content, before):
+                return
             raise interrupted(f"an append to {body.path}")
     await context.scheduler.before_effect(step, Began(size))
     await _uncancellable(files.append_text, workspace, body)

@@ -5,6 +5,7 @@ import sqlite3
 from contextlib import closing
 from decimal import Decimal
 
+import pytest
 from support.journals import edit_journal
 from support.project import children_of, wait_until
 from support.server import Reply, call
@@ -97,6 +98,37 @@ def test_sleep_counts_the_time_stopped_and_a_timeout_does_not(project, home):
     kill(project, process)
     edit_journal(home, "UPDATE journal SET time = time - 4000")
     assert project.onyx("resume", "last", "--json").result == "woke"
+
+
+@pytest.mark.parametrize(
+    ("found", "result"),
+    [
+        ("old ", "old mine"),
+        ("old mine", "old mine"),
+        ("old mi", "interrupted: old mi"),
+        ("old your", "interrupted: old your"),
+        ("old mine your", "interrupted: old mine your"),
+        ("", "interrupted: "),
+    ],
+)
+def test_an_append_in_flight_is_judged_by_the_text_that_the_file_gained(project, home, found, result):
+    (log := project.path / "log").write_text("old ")
+    project.run("""
+        @program
+        async def main() -> str:
+            try:
+                await files.append("log", "mine")
+            except CommandInterrupted:
+                return "interrupted: " + await files.read("log")
+            await ask("Go on?")
+            return await files.read("log")
+    """)
+    edit_journal(home, "DELETE FROM journal WHERE id > (SELECT id FROM journal WHERE kind = 'began')")
+    log.write_text(found)
+    if (done := project.onyx("resume", "last", "--json")).code:
+        project.onyx("answer", "last", "yes")
+        done = project.onyx("resume", "last", "--json")
+    assert done.result == result
 
 
 def test_what_differs_between_processes_is_the_same_on_replay(project):
