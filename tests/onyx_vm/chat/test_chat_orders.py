@@ -1,11 +1,15 @@
 """What a chat must not lose or mix up: waiting messages, urgent news, and which chat is continued."""
 
 import asyncio
+import subprocess
 
+from prompt_toolkit.completion import CompleteEvent
+from prompt_toolkit.document import Document
 from support.project import wait_until
 from support.repositories import repository
 from support.server import Reply, call
 
+from onyx_vm.chat.completion import Words
 from onyx_vm.chat.conversation import Chat
 from onyx_vm.chat.display import Display
 from onyx_vm.service import Onyx
@@ -71,3 +75,23 @@ def test_work_that_a_cell_waits_for_is_no_news(project, server):
     server.script = [call("script", code=cell), "Seven."]
     done = project.onyx("chat", "-p", "go")
     assert (done.out, server.count) == ("Seven.\n", 2) and "job ended" not in done.err
+
+
+def test_a_continued_chat_takes_the_model_that_is_named(project, server, home):
+    server.configure(home, models=("model", "other"))
+    assert project.onyx("chat", "-p", "one").code == 0
+    assert project.onyx("chat", "--continue", "--model", "test/other", "-p", "two").code == 0
+    assert [seen.body["model"] for seen in server.requests] == ["model", "other"]
+
+
+def test_commands_with_nothing_to_act_on_say_so(project, server):
+    process = project.start("chat", stdin=subprocess.PIPE)
+    said = "".join(process.communicate("/runs\n/answer yes\n", timeout=100))
+    assert "Nothing is running." in said and "There is no open question." in said
+
+
+def test_a_chat_completes_commands_and_not_python(project):
+    with Onyx(project.path) as onyx:
+        words = Words(Chat(onyx, Display()))
+        offered = [list(words.get_completions(Document(text), CompleteEvent())) for text in ("/und", "prin")]
+    assert [[each.text for each in found] for found in offered] == [["undo"], []]

@@ -126,3 +126,28 @@ def test_a_pools_changes_come_back_or_conflict_loudly(cluster, project, remote):
     _, kept = git(remote, "for-each-ref", "--format=%(refname:short)", "refs/heads/onyx").split()
     assert kept in conflict
     assert {git(remote, "show", f"{branch}:notes") for branch in (kept, f"onyx/{run}")} == {"1", "2"}
+
+
+def test_a_folder_that_the_commit_lacks_is_no_workspace(cluster, project, remote):
+    (folder := project.path / "empty").mkdir()
+    path = project.write("main", "\n@program\nasync def main() -> None:\n    await sh('true')")
+    queued = project.onyx("run", path, "--json", "--queue", "--git", "origin", cwd=folder)
+    cluster.worker("a", "--allow-write", remote)
+    assert "has no folder empty" in cluster.outcome(queued.json["run"]).error.message
+
+
+def test_more_empty_folders_than_are_carried_are_named_as_left_out(cluster, project, remote):
+    first = cluster.worker("a", "--allow-write", remote)
+    source = """
+        @program
+        async def main() -> None:
+            await sh("seq 10001 | xargs mkdir")
+            await ask("Go on?")
+    """
+    run = cluster.queue(source, "--git", "origin")
+    project.wait_for("ask", run=run)
+    first.terminate()
+    assert first.wait(60) == 0
+    cluster.worker("b", "--allow-write", remote)
+    error = cluster.outcome(run).error
+    assert error.type == "WorkspaceIncomplete" and "10,001 empty folders" in error.message

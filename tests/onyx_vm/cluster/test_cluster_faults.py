@@ -6,6 +6,7 @@ import signal
 import time
 
 import pytest
+from procrastinate.exceptions import ConnectorException
 from support.cluster import gate, lines
 from support.project import children_of, wait_until
 from support.repositories import repository
@@ -13,7 +14,8 @@ from support.sandbox import git
 
 from harness.confinement.policy import Permissions
 from onyx_vm.cluster.checkout import Checkout
-from onyx_vm.cluster.consumer import ThreadOpened
+from onyx_vm.cluster.consumer import RetryingConnector, ThreadOpened
+from onyx_vm.cluster.queue import unfinished_run
 from onyx_vm.cluster.takeovers import Attempt, Quarantine, TooManyCrashes
 from onyx_vm.cluster.workspace_id import WorkspaceMissing
 from onyx_vm.service import Onyx
@@ -195,3 +197,36 @@ async def test_a_login_is_finished_while_the_event_loop_stands_still(postgres, d
     wait_until(lambda: postgres.sql(database, sql), timeout=20)
     async with await opening as connection:
         assert await (await connection.execute("SELECT 1")).fetchall() == [(1,)]
+
+
+def test_deaths_are_forgotten_once_a_run_has_worked_for_long_enough(cluster, project, monkeypatch):
+    run = cluster.queue(IDLE)
+    set_deaths(project, run, 19, 0)
+    with Onyx(project.path) as onyx:
+        attempt, counts = Attempt(onyx.store, onyx.find(run)), []
+        for progressed, seconds in ((True, 600), (False, -1), (True, -1)):
+            monkeypatch.setattr(attempt, "_has_progressed", progressed)
+            monkeypatch.setattr("onyx_vm.cluster.takeovers.STABLE_SECONDS", seconds)
+            attempt.poll()
+            counts += onyx.store.query("SELECT deaths FROM queue")[0]
+    assert counts == [19, 19, 0]
+
+
+def test_a_run_that_ended_as_its_worker_died_is_not_taken_again(cluster, project):
+    run = cluster.queue(IDLE)
+    with Onyx(project.path) as onyx:
+        assert unfinished_run(onyx.store, run).id == run
+        onyx.store.query("UPDATE runs SET status = 'completed'")
+        assert unfinished_run(onyx.store, run) is None and onyx.store.query("SELECT * FROM queue") == []
+
+
+@pytest.mark.anyio
+async def test_of_the_queues_errors_only_a_job_that_is_gone_is_passed_over(postgres, database):
+    connector = RetryingConnector(conninfo=postgres.address(database))
+    await connector.open_async()
+    try:
+        await connector.execute_query_async("DO $$ BEGIN RAISE 'Job was not found'; END $$")
+        with pytest.raises(ConnectorException):
+            await connector.execute_query_async("SELECT * FROM absent")
+    finally:
+        await connector.close_async()

@@ -79,3 +79,12 @@ async def test_an_owner_that_has_lost_its_lease_adds_no_row(postgres, database):
         with pytest.raises(StoreError, match="taken this run over"):
             await journal.sync()
         assert read_rows(store, number) == []
+
+
+def test_the_bill_moves_with_a_copied_store(project, server, home, postgres, database):
+    assert project.run("\n@program\nasync def main() -> str:\n    return await run(prompt='Go')").code == 0
+    before = project.onyx("cost", "--json").out
+    use_store(home, postgres.address(database))
+    assert project.onyx("cost", "--json").out != before
+    assert project.onyx("store", "copy").code == 0
+    assert project.onyx("cost", "--json").out == before

@@ -4,6 +4,7 @@ import asyncio
 import signal
 
 import pytest
+from support.repositories import repository
 from support.server import Reply, call
 
 from onyx_vm.service import Clock, Onyx, Surroundings
@@ -140,3 +141,41 @@ def test_an_added_read_repeats_no_write_and_an_edited_write_is_not_lost(project)
     project.write("main", edited.replace('"second"', '"first"'))
     assert project.onyx("retry", "last").code == 0
     assert [project.onyx("state", "get", name).json for name in ("count", "mode")] == [2, "first"]
+
+
+@pytest.mark.parametrize("pattern", ["*.{md,txt}", "[a-z].txt", "*.txt"])
+def test_a_listing_is_made_again_when_a_new_file_matches_it(project, pattern):
+    project.write("a.txt", "")
+    source = f"""
+        @program
+        async def main() -> list[str]:
+            found = await tool("glob", pattern={pattern!r})
+            raise ValueError
+            return sorted(found.split())
+    """
+    assert project.run(source).code == 1
+    project.write("b.txt", "")
+    project.write("main", source.replace("raise ValueError", ""))
+    assert project.onyx("retry", "last", "--json").result == ["a.txt", "b.txt"]
+
+
+def test_a_worktree_that_only_a_retry_made_is_kept_by_the_next(project):
+    repository(project.path, {"notes": ""})
+    source = """
+        from onyx_vm import worktree
+
+        @program
+        async def main() -> str:
+            await sh("echo once >> notes", name="note")
+            raise ValueError("first")
+            async with worktree("job"):
+                await sh("echo once >> made", name="make")
+                raise ValueError("second")
+                return await files.read("made")
+    """
+    assert project.run(source).code == 1
+    project.write("main", source := source.replace('raise ValueError("first")', ""))
+    assert project.onyx("retry", "last", "--json").error["message"] == "second"
+    project.write("main", source.replace('raise ValueError("second")', ""))
+    assert project.onyx("retry", "last", "--json").result == "once\n"
+    assert (project.path / "notes").read_text() == "once\n"
