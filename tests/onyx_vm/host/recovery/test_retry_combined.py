@@ -159,23 +159,21 @@ def test_a_listing_is_made_again_when_a_new_file_matches_it(project, pattern):
     assert project.onyx("retry", "last", "--json").result == ["a.txt", "b.txt"]
 
 
-def test_a_worktree_that_only_a_retry_made_is_kept_by_the_next(project):
+def test_work_that_a_retry_never_reached_outlasts_a_worktree_that_it_added(project, server):
     repository(project.path, {"notes": ""})
     source = """
         from onyx_vm import worktree
 
         @program
-        async def main() -> str:
-            await sh("echo once >> notes", name="note")
-            raise ValueError("first")
-            async with worktree("job"):
-                await sh("echo once >> made", name="make")
-                raise ValueError("second")
-                return await files.read("made")
+        async def main() -> None:
+            # New work
+            await run(prompt="Go", tools=[])
+            raise ValueError("late")
     """
     assert project.run(source).code == 1
-    project.write("main", source := source.replace('raise ValueError("first")', ""))
-    assert project.onyx("retry", "last", "--json").error["message"] == "second"
-    project.write("main", source.replace('raise ValueError("second")', ""))
-    assert project.onyx("retry", "last", "--json").result == "once\n"
-    assert (project.path / "notes").read_text() == "once\n"
+    added = "async with worktree('job'): await sh('touch made'); raise ValueError('early')"
+    project.write("main", source := source.replace("# New work", added))
+    assert project.onyx("retry", "last", "--json").error["message"] == "early"
+    project.write("main", source.replace("raise ValueError", "print"))
+    assert project.onyx("retry", "last").code == 0
+    assert server.count == 1
