@@ -3,6 +3,7 @@
 import os
 
 import httpx
+import pytest
 from support.cluster import gate, lines
 from support.project import wait_until
 from support.server import call
@@ -65,7 +66,8 @@ def test_on_needs_a_postgres_store(project):
     assert not (project.path / "effects").exists()
 
 
-def test_a_command_outlives_its_runs_owner_and_is_never_repeated(cluster, project):
+@pytest.mark.parametrize("stop", ["kill", "terminate"])
+def test_a_command_outlives_its_runs_owner_and_is_never_repeated(cluster, project, stop):
     first, pool = cluster.worker("a"), cluster.worker("big", "--pool", "gpu")
     run = cluster.queue(f"""
         @program
@@ -81,7 +83,7 @@ def test_a_command_outlives_its_runs_owner_and_is_never_repeated(cluster, projec
     """)
     wait_until(lambda: lines(project))
     cluster.worker("b")
-    first.kill()
+    getattr(first, stop)()
     cluster.wait_for_log("b", f"Run {run} is here")
     (project.path / "go").touch()
     wait_until(lambda: len(lines(project)) == 3)
@@ -112,3 +114,12 @@ def test_a_step_that_waits_for_a_pool_is_shown_as_waiting(cluster, project):
         page = httpx.URL(project.start("ui").stdout.readline().strip())
         shown = httpx.get(page.copy_with(path=f"/api/runs/{run}/overview"), trust_env=False, timeout=60)
         assert waiting in shown.json()["doing"].values()
+
+
+def test_a_stopped_run_leaves_no_command_for_a_pool_to_find_later(cluster, project, postgres, database):
+    project.write("main", "\n@program\nasync def main() -> None:\n    await sh('touch late', on='gpu')")
+    owner = project.start("run", "main")
+    wait_until(lambda: project.rows("last", "began") and postgres.sql(database, "SELECT 1 FROM errands"))
+    owner.terminate()
+    owner.wait(60)
+    assert not postgres.sql(database, "SELECT 1 FROM errands")

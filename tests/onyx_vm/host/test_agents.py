@@ -1,9 +1,14 @@
 import asyncio
 import json
+from unittest.mock import Mock
 
+import pytest
 from support.journals import stored_bytes
 from support.project import wait_until
 from support.server import Failure, Reply, call, finish
+
+from onyx_vm.host.agents import shared
+from onyx_vm.service import Onyx
 
 
 def test_a_typed_agent_uses_tools_and_is_corrected(project, server):
@@ -162,15 +167,20 @@ def test_follow_up_continues_a_conversation_also_after_a_failure(project, server
     assert [seen.users for seen in server.requests[2:]] == [["1", "2", "3"], ["4"]]
 
 
-def test_an_old_conversation_is_read_back_from_the_journal(project, server):
-    done = project.run("""
+@pytest.mark.anyio
+async def test_an_old_conversation_is_read_back_from_the_journal(project, server, monkeypatch):
+    source = """
         @program
         async def main() -> None:
             for turn in "ab":
                 for number in range(40):
                     await run(f"n{number}", prompt=f"{turn}{number}", follow_up=True, tools=[])
-    """)
-    assert done.code == 0
+    """
+    project.write("main", source)
+    monkeypatch.setattr(shared, "read_rows", reads := Mock(wraps=shared.read_rows))
+    with Onyx(project.path) as onyx:
+        assert (await onyx.run("main")).status == "completed"
+    assert reads.call_count == 40
     assert [seen.users for seen in server.requests[40:]] == [[f"a{n}", f"b{n}"] for n in range(40)]
 
 

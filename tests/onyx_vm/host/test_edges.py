@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import pytest
 from support.journals import edit_journal
-from support.project import wait_until
+from support.project import children_of, wait_until
 from support.server import Reply, Usage
 
 from harness.errors import HarnessError
@@ -180,3 +180,17 @@ def test_the_error_of_a_step_holds_no_key(project, monkeypatch):
     assert project.run(source).code == 1
     (result,) = project.rows("last", "result")
     assert b"error" in result.data and key.encode() not in result.data
+
+
+def test_a_restart_leaves_no_process_behind(project):
+    source = """
+        @program
+        async def main(left: int = 8) -> None:
+            if left:
+                await restart(left=left - 1)
+            await sleep(600)
+    """
+    project.write("main", source)
+    host = project.start("run", "main")
+    project.wait_for("sleep")
+    assert len(children_of(host.pid)) <= 2  # The guest, and at most a spare one.

@@ -117,6 +117,7 @@ def test_programs_agent_files_and_instructions_are_found_from_a_subfolder(repo, 
     assert repo.onyx("run", "main", cwd=repo.path / "web").code == 0
     assert all(text in systems(server)[0] for text in ("You are a poet.", "Always rhyme.", "Web rule."))
     assert "It runs as process 1" in server.requests[1].body["messages"][-1]["content"]
+    assert server.requests[1].raw.decode().count("Web rule.") == 1
 
 
 def test_a_worker_cannot_rewrite_or_replace_an_agent_file(repo, server, home):

@@ -79,3 +79,21 @@ async def test_learning_starts_afresh_on_a_store_that_was_replaced(store):
     add(store, "new")
     _, offsets = await JournalTranscripts(store, "/here").read("chat", {"run": 7, "created": 1}, 10)
     assert offsets["run"] == 1
+
+
+@pytest.mark.anyio
+async def test_learning_keeps_its_place_only_in_runs_that_can_go_on(store):
+    add(store, "over")
+    add(store, "waiting", "suspended")
+    _, offsets = await JournalTranscripts(store, "/here").read("chat", {}, 10)
+    assert offsets.keys() == {"run", "created", "2"}
+
+
+@pytest.mark.anyio
+async def test_after_a_failed_write_no_transaction_is_stored(store):
+    add(store, "one")
+    journal = Journal(store, 1, 0, time.time, lambda _: None)
+    journal.fail(StoreError("The disk is full."))
+    with pytest.raises(StoreError, match="disk is full"), journal.transaction():
+        journal.add("result", "main", "", b"{}")
+    assert read_rows(store, 1) == []

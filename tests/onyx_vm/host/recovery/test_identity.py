@@ -74,6 +74,9 @@ def test_an_upgrade_repeats_nothing(asked, server, home, command):
     rewrite_requests(home, as_another_version_wrote_it)
     assert asked.onyx(command, "last", "--json").result == ["first", "second"]
     assert (asked.path / "log").read_text() == "once\n" and server.count == 2
+    if command == "retry":
+        updates = {row.step for row in asked.rows("last", "state_update")}
+        assert len(updates) == 2 and updates <= {row.step for row in asked.rows("last", "reused")}
 
 
 def test_a_patch_that_means_something_else_is_a_mismatch(asked, home):

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from support.journals import edit_journal
 from support.server import call
 from support.toolkit import loopback_site
 
@@ -45,6 +46,19 @@ def test_a_run_without_snapshots_passes_on_that_it_had_the_network(project, home
     assert project.onyx("retry", "last", "--keep").code == 0
     (project.path / "b").write_text("new")
     assert project.onyx("retry", "last", "--redo-stale").code == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "code"),
+    [("env={'KEY': secret('CRM')}", ["--allow-secret", "CRM"], 2), ("net=False", ["--allow-net"], 0)],
+)
+def test_a_command_from_before_snapshots_is_judged_by_what_it_was_given(
+    project, home, monkeypatch, options, flags, code
+):
+    monkeypatch.setenv("CRM", "a-long-token-4711")
+    assert project.run(program(f"await sh('true', {options})"), *flags).code == 0
+    edit_journal(home, "DELETE FROM journal WHERE kind IN ('briefing', 'snapshot', 'looked')")
+    assert project.onyx("retry", "last", "--redo-stale").code == code
 
 
 def test_a_post_is_not_sent_again_after_a_step_has_left_other_files(project):

@@ -36,3 +36,19 @@ def test_output_that_cannot_be_told_from_a_siblings_is_asked_about(project):
     assert asked.code == 2 and "side by side with main/beside" in asked.err
     assert project.onyx("retry", "last", "--redo-stale").code == 0
     assert (project.path / "new").exists() and not (project.path / "old").exists()
+
+
+def test_a_resumed_retry_keeps_the_second_of_two_equal_calls(project, server):
+    server.script = ["one", "two", "again", "paid twice"]
+    source = """
+        @program
+        async def main() -> list[str]:
+            first = await run("voter", prompt="Vote", tools=[])
+            QUESTION
+            return [first, await run("voter", prompt="Vote", tools=[])]
+    """
+    assert project.run(source.replace("QUESTION", "")).result == ["one", "two"]
+    project.write("main", source.replace("QUESTION", "await ask('Sure?')"))
+    assert project.onyx("retry", "last", "--redo", "main/voter").code == 3
+    project.onyx("answer", "last", "yes")
+    assert project.onyx("resume", "last", "--json").result == ["again", "two"]
