@@ -16,6 +16,7 @@ _DEBIAN_PACKAGES = {
     "chromium": "chromium fonts-dejavu-core",
     "curl": "curl",
     "git": "git",
+    "lsof": "lsof",
     "setpriv": "util-linux",
     "ssh-keygen": "openssh-client",
     "/usr/sbin/sshd": "openssh-server",

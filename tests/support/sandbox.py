@@ -52,7 +52,8 @@ def choose(name, folder, monkeypatch):
             return name
     except ConfigError:
         pass
-    return missing(f"{name} does not work here")
+    how = "On Debian: sudo apt install bubblewrap" if name == "bubblewrap" else "It needs a newer kernel."
+    return missing(f"{name} does not work here. {how}")
 
 
 def require_bubblewrap():

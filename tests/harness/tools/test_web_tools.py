@@ -107,7 +107,7 @@ async def test_a_page_becomes_readable_text(fetch, site):
     assert text.startswith(f"# Café\n\nSee [snake_case]({site.url}/b). a cat")
     assert "def f():\n    pass" in text
     site.pages["/deep"] = 200, HTML, b"<form>top" + b"<div>" * 50_000 + b"bottom"
-    assert re.match(r"top\n\[.*depth", await fetch("/deep"))
+    assert re.match(r"top\s+bottom\n\[.*depth", await fetch("/deep"))
     site.pages["/cat"] = 200, {}, PNG
     assert (await fetch("/cat")).images[0].data == PNG
 
@@ -132,7 +132,7 @@ async def test_a_long_page_comes_in_parts_of_one_download(online, site):
         ((302, {"Location": "ftp://127.0.0.1/"}, b""), "not a web address"),
         ((200, {}, itertools.repeat(b"x" * 100_000)), "over the limit"),
         ((200, {"Content-Encoding": "gzip"}, gzip.compress(bytes(20_000_000), 1)), "over the limit"),
-        ((200, HTML, b"<table>" + b"<tr><td colspan=1000>x" * 10_000), "over the limit|too much memory"),
+        ((200, HTML, b"<base href=/%b/>" % (b"a" * 5000) + b"<a href=b>x</a>" * 3000), "over the limit"),
         ((200, {"Content-Type": "application/pdf"}, b"%PDF"), "not text"),
     ],
 )

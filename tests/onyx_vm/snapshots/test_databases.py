@@ -3,6 +3,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from support.needs import program
 
 from onyx_vm.snapshots.open_files import by_lsof
 
@@ -107,6 +108,7 @@ def test_undo_leaves_a_file_that_a_program_is_writing(project):
 
 
 def test_lsof_finds_writers_where_there_are_no_leases(tmp_path):
+    program("lsof")
     paths = [str(tmp_path / name) for name in ("written", "both", "read")]
     Path(paths[2]).touch()
     with open(paths[0], "w"), open(paths[1], "w+"), open(paths[2]):
