@@ -107,7 +107,9 @@ async def test_a_page_becomes_readable_text(fetch, site):
     assert text.startswith(f"# Café\n\nSee [snake_case]({site.url}/b). a cat")
     assert "def f():\n    pass" in text
     site.pages["/deep"] = 200, HTML, b"<form>top" + b"<div>" * 50_000 + b"bottom"
-    assert re.match(r"top\s+bottom\n\[.*depth", await fetch("/deep"))
+    assert re.match(r"top\n\nbottom\n\[.*depth", await fetch("/deep"))
+    site.pages["/wide"] = 200, HTML, b"<table>" + b"<tr><td colspan=1000>x" * 10_000
+    assert (await fetch("/wide")).startswith("| x |\n| --- |\n| x |\n")
     site.pages["/cat"] = 200, {}, PNG
     assert (await fetch("/cat")).images[0].data == PNG
 

@@ -5,8 +5,6 @@ from decimal import Decimal
 import pytest
 from support.server import Failure, Reply, Usage, call
 
-from onyx_vm.host.budget import DailyBudget
-from onyx_vm.model.records import DAY
 from onyx_vm.service import Clock, Onyx, Surroundings
 
 TREE = """
@@ -154,11 +152,3 @@ async def test_a_daily_rate_waits_and_survives_restart(project, server):
     assert (outcome.status, outcome.cost_usd) == ("completed", server.billed)
     assert times[1] - times[0] < 3600
     assert all(later - earlier >= 86_399 for earlier, later in zip(times, times[2:], strict=False))
-
-
-def test_a_daily_budget_remembers_one_charge_for_each_minute():
-    budget = DailyBudget("main", Decimal(500))
-    for second in range(120):
-        budget.charge(Decimal(1), second)
-    assert len(budget.recent) == 2
-    assert [budget.left(DAY + second) for second in (58, 59, 119)] == [380, 440, 500]

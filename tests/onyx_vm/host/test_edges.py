@@ -26,6 +26,14 @@ def test_a_daily_budget_frees_a_dollar_after_a_whole_day():
     assert (budget.left(99 + DAY), budget.left(100 + DAY)) == (0, 1)
 
 
+def test_a_daily_budget_remembers_one_charge_for_each_minute():
+    budget = DailyBudget("main", Decimal(500))
+    for second in range(120):
+        budget.charge(Decimal(1), second)
+    assert len(budget.recent) == 2
+    assert [budget.left(DAY + second) for second in (58, 59, 119)] == [380, 440, 500]
+
+
 def test_a_days_spending_outlasts_a_restart_and_then_a_resume(project, server):
     server.script = lambda seen: Reply("ok", usage=Usage(1, 16_000))
     source = """
